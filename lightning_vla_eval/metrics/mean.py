@@ -29,13 +29,10 @@ class ObservationMean(Metric):
         self.add_state(self._count_name, torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def _add(self, scores: Scores) -> None:
-        for name, amount in (
-            (self._total_name, scores.values.detach().sum()),
-            (self._count_name, scores.counted.sum()),
-        ):
-            state = getattr(self, name)
+        states = vars(self)  # a Module's setattr takes as long as a small batch's score
+        for name, amount in ((self._total_name, scores.values.detach().sum()), (self._count_name, scores.number())):
             # Not in place: a state that was reset in inference mode could not be changed outside it.
-            setattr(self, name, state + amount.to(state))
+            states[name] = states[name] + (amount.to(states[name]) if isinstance(amount, Tensor) else amount)
 
     def compute(self) -> Tensor:
         return (getattr(self, self._total_name) / getattr(self, self._count_name)).float()

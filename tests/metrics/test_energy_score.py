@@ -24,7 +24,7 @@ def _reduced_matmul_precision():
 
 @pytest.mark.usefixtures("_reduced_matmul_precision")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("draws", [2, 26, 256])
+@pytest.mark.parametrize("draws", [2, 26, 33, 100, 256])
 @pytest.mark.parametrize("kind", HARD_INPUTS)
 def test_it_stays_exact_on_hard_inputs_under_autocast_and_tf32(kind, draws, device):
     torch.manual_seed(0)
@@ -90,12 +90,14 @@ def test_the_reverse_kl_prefers_collapse_at_a_small_bandwidth():
     assert reverse_kl(collapsed, target, bandwidth=0.1) < reverse_kl(true, target, bandwidth=0.1)
 
 
-def test_equal_samples_have_no_spread_at_all():
+@pytest.mark.parametrize("draws", [7, 70])
+def test_equal_samples_have_no_spread_at_all(draws):
     torch.manual_seed(0)
-    assert sample_spread(torch.randn(5, 1, 351).expand(5, 7, 351), 100 + torch.randn(5, 351)) == 0
+    assert sample_spread(torch.randn(5, 1, 351).expand(5, draws, 351), 100 + torch.randn(5, 351)) == 0
 
 
-def test_its_gradient_is_right():
+@pytest.mark.parametrize("draws", [4, 35])
+def test_its_gradient_is_right(draws):
     torch.manual_seed(0)
-    samples, target = torch.randn(3, 4, 2, dtype=torch.float64, requires_grad=True), torch.randn(3, 2).double()
+    samples, target = torch.randn(3, draws, 2, dtype=torch.float64, requires_grad=True), torch.randn(3, 2).double()
     assert torch.autograd.gradcheck(lambda x: energy_score(x, target), samples)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def check_samples(samples: Tensor, target: Tensor, least: int = 1) -> None:
     check_tensors(samples=samples, target=target)
-    if samples.ndim < 2 or (len(samples), *samples.shape[2:]) != tuple(target.shape):
+    if samples.ndim < 2 or samples.shape[:1] + samples.shape[2:] != target.shape:
         expected = ", ".join(map(str, (*target.shape[:1], "S", *target.shape[1:])))
         raise ValueError(
             f"For a target of shape {tuple(target.shape)}, expected samples of shape ({expected}), "

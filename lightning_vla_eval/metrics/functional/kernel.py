@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from lightning_vla_eval.metrics.functional.inputs import check_samples
-from lightning_vla_eval.metrics.functional.residuals import Scores, score_residuals, squared_distances
+from lightning_vla_eval.metrics.functional.residuals import Scores, Sizes, score_residuals, squared_distances
 
 
 def reverse_kl(samples: Tensor, target: Tensor, mask: Tensor | None = None, bandwidth: float = 1.0) -> Tensor:
@@ -22,13 +22,14 @@ def reverse_kl(samples: Tensor, target: Tensor, mask: Tensor | None = None, band
 
 
 def reverse_kls(samples: Tensor, target: Tensor, mask: Tensor | None, bandwidth: float) -> Scores:
-    def score(residuals: Tensor, _: Tensor) -> Tensor:
-        to_target, between = squared_distances(residuals / (math.sqrt(2) * bandwidth))
+    def score(residuals: Tensor, _: Sizes) -> Tensor:
+        points = residuals.double() / (math.sqrt(2) * bandwidth)
+        to_target, between = squared_distances(points, points)
         return (to_target + between.neg().exp().mean(dim=2).log()).mean(dim=1)
 
     check_bandwidth(bandwidth)
     check_samples(samples, target)
-    return score_residuals(score, samples, target, mask)
+    return score_residuals(score, samples, target, mask, pairs=samples.shape[1])
 
 
 def check_bandwidth(bandwidth: float) -> None:

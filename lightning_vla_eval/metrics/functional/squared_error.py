@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lightning_vla_eval.metrics.functional.inputs import check_samples, check_tensors
-from lightning_vla_eval.metrics.functional.residuals import Scores, score_residuals
+from lightning_vla_eval.metrics.functional.residuals import Scores, Sizes, score_residuals
 
 
 def action_mse(samples: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -30,8 +30,8 @@ def velocity_loss(predicted: Tensor, target: Tensor, mask: Tensor | None = None)
 
 
 def action_mses(samples: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-    def score(residuals: Tensor, sizes: Tensor) -> Tensor:
-        return residuals.square().sum(dim=(1, 2)) / (sizes.clamp_min(1) * residuals.shape[1])
+    def score(residuals: Tensor, sizes: Sizes) -> Tensor:
+        return residuals.double().square().sum(dim=(1, 2)) / (sizes * residuals.shape[1])
 
     check_samples(samples, target)
     return score_residuals(score, samples, target, mask)
