@@ -1,9 +1,11 @@
 """Small models, data and Trainers for the tests."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import lightning
@@ -175,6 +177,37 @@ def run_python(*arguments, **options):
         output, _ = process.communicate()
     assert process.returncode == 0, output
     return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank_environments(size):
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    return [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+
+
+@contextmanager
+def running(*arguments, **options):
+    """A Python process that does not outlive the block."""
+    with start_python(*arguments, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.kill()
+
+
+def run_together(*arguments, environments, succeed=True):
+    """One process for each environment. Returns their outputs."""
+    with ExitStack() as stack:
+        processes = [stack.enter_context(running(*arguments, env=environment)) for environment in environments]
+        outputs = [process.communicate()[0] for process in processes]
+    assert [process.returncode == 0 for process in processes] == [succeed] * len(processes), "\n".join(outputs)
+    return outputs
 
 
 def script(source):

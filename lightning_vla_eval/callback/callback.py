@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import pytorch_lightning
@@ -23,6 +23,7 @@ from lightning_vla_eval.callback.trainer_checks import check_trainer, check_vali
 from lightning_vla_eval.callback.weights import watch_saves
 from lightning_vla_eval.evaluation import Example, Rollouts
 from lightning_vla_eval.evaluation.breakdown import Breakdown
+from lightning_vla_eval.evaluation.team import ALONE, Team
 from lightning_vla_eval.policy.checkpoints import warn_if_marked
 from lightning_vla_eval.sim import Evaluation
 from lightning_vla_eval.sim.records import new_run_id
@@ -112,7 +113,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         self._own_patches = Patches()
         self._run: _Run | None = None
 
-    @property
+    @cached_property  # Lightning reads it at every hook
     def state_key(self) -> str:
         return self._generate_state_key(name=self.name)
 
@@ -137,7 +138,8 @@ class VLAEvalCallback(Callback, _OtherCallback):
         check_trainer(trainer, [callback.name for callback in _all_ours(trainer)])
         if not self._state or (stage == "fit" and trainer.global_step == 0):
             self._state = {"run": new_run_id(), "training_seed": torch.initial_seed(), "validations": 0}
-        evaluator = Evaluator(self.settings.shrunken() if _is_dev_run(trainer) else self.settings, trainer, pl_module)
+        settings = self.settings.shrunken() if _is_dev_run(trainer) else self.settings
+        evaluator = Evaluator(settings, trainer, pl_module, Team.joined() if trainer.world_size > 1 else ALONE)
         self._run = run = _Run(evaluator, Publisher(trainer, pl_module, self._prefix, evaluator.runner))
         if trainer.world_size > 1 and not validation_loop.is_lent(trainer):
             validation_loop.include_empty_ranks(trainer, self._patches(trainer))

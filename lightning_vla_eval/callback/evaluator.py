@@ -15,6 +15,7 @@ from lightning_vla_eval.callback.held_out_part import HeldOutPart
 from lightning_vla_eval.callback.keys import Mode, held_out_key, rollout_modes, task_keys
 from lightning_vla_eval.callback.progress import TrainerProgress
 from lightning_vla_eval.callback.settings import Settings
+from lightning_vla_eval.callback.sharding import fitted_to_shards
 from lightning_vla_eval.callback.weights import ScoredWeights, buffers_of_rank_zero
 from lightning_vla_eval.evaluation import RolloutRunner
 from lightning_vla_eval.evaluation.held_out import HeldOutResult
@@ -29,9 +30,9 @@ from lightning_vla_eval.policy.protocol import Policy, check_policy
 
 @dataclass
 class Results:
-    """One validation's results, with one held-out result for each loader."""
+    """One validation's results, with one held-out result for each loader. A sharded model has no ``weights``."""
 
-    weights: ScoredWeights
+    weights: ScoredWeights | None
     held_out: list[HeldOutResult] = field(default_factory=list)
     held_out_seconds: float = 0.0
     rollouts: RolloutResult | None = None
@@ -51,14 +52,14 @@ class Results:
 class Evaluator:
     """Every rank must call the same methods in the same order."""
 
-    def __init__(self, settings: Settings, trainer: Trainer, module: LightningModule) -> None:
+    def __init__(self, settings: Settings, trainer: Trainer, module: LightningModule, team: Team) -> None:
         if settings.policy is None and not hasattr(module, "configure_eval_policy"):
             raise TypeError(
                 "VLAEvalCallback needs a policy: pass policy=lambda module: FlowPolicy(...), or define "
                 f"configure_eval_policy() on {type(module).__name__}."
             )
         self._settings, self._trainer, self._module = settings, trainer, module
-        self.team = Team(trainer.global_rank, trainer.world_size, trainer.num_devices)
+        self.team = team
         self._progress = TrainerProgress(trainer)
         self._is_checked = False
         self.held_out = HeldOutPart(settings, trainer, module, self.team, self._progress)
@@ -91,7 +92,8 @@ class Evaluator:
 
     def evaluate(self, with_rollouts: bool, step: int) -> Results:
         with self.policy() as (policy, placement), buffers_of_rank_zero(self._module, self.team):
-            results, start = Results(ScoredWeights(self._module, networks_of(policy), step)), time.perf_counter()
+            weights = None if placement.is_sharded else ScoredWeights(self._module, placement.networks, step)
+            results, start = Results(weights), time.perf_counter()
             results.held_out = self.held_out.score(policy, placement)
             results.held_out_seconds = time.perf_counter() - start
             if self.runner and with_rollouts:
@@ -108,7 +110,9 @@ class Evaluator:
             check_policy(policy)
             cast_to = precision.convert_input(torch.zeros(0, dtype=torch.float32)).dtype
             dtype = dtype_of([module]) if cast_to == torch.float32 else cast_to
-            yield policy, Placement(module.device, dtype, precision.val_step_context, networks_of(policy))
+            placement = Placement(module.device, dtype, precision.val_step_context, networks_of(policy))
+            with fitted_to_shards(placement, self._trainer.strategy.model or module) as placement:
+                yield policy, placement
 
     def _compare_once(self, policy: Policy, placement: Placement) -> Callable[[Any], None]:
         """A function that compares the first rollout observation with a held-out batch."""

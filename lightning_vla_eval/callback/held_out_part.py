@@ -27,6 +27,7 @@ from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.protocol import Policy
 
+_TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 _FLATTERED = "so the val/ scores will look better than they are. Hold out whole episodes, as split_by_episode does."
 
 
@@ -112,11 +113,22 @@ class HeldOutPart:
         uncast = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         batch = self._trainer.precision_plugin.convert_input(batch)
         batch = self._module._on_before_batch_transfer(batch, dataloader_idx=loader)
-        batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+        if not self._can_stay(batch):
+            batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
         example = (self._settings.unpack or default_unpack)(batch)
         if not isinstance(example, Example):
             raise TypeError(f"unpack must return an Example(observation, actions), got {type(example).__name__}.")
         return replace(example, actions=_before_rounding(example.actions, uncast))
+
+    def _can_stay(self, batch: Any) -> bool:
+        """Whether a transfer would change nothing. Lightning's looks at each string of a batch, which takes long."""
+        owners = self._module, getattr(self._trainer, "datamodule", None) or self._module
+        hooks = (getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
+        are_stock = all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+        device = self._trainer.strategy.root_device
+        return are_stock and all(
+            leaf.device == device if isinstance(leaf, Tensor) else not hasattr(leaf, "to") for _, leaf in leaves(batch)
+        )
 
     def _look_over(self, result: HeldOutResult) -> None:
         if result.scores["sample_spread"] == 0:
@@ -140,8 +152,10 @@ class HeldOutPart:
 
 def _before_rounding(actions: Tensor, uncast: list[Tensor]) -> Tensor:
     """The target as the data holds it. ``bf16-true`` rounds the whole batch, and 2048 +/- 3 would become 2048."""
-    for original in uncast:
-        is_wider = original.element_size() > actions.element_size() and original.shape == actions.shape
-        if is_wider and torch.allclose(original.to(actions), actions, 0, 0, equal_nan=True):
-            return original.to(actions.device, torch.float32)
-    return actions
+    target = actions
+    for original in reversed(uncast):
+        if original.element_size() > actions.element_size() and original.shape == actions.shape:
+            wide = original.to(actions.device, torch.float32, non_blocking=actions.is_cuda)
+            # Chosen on the device, so that the host need not wait for it.
+            target = wide.where(wide.to(actions.dtype).isclose(actions, 0, 0, equal_nan=True).all(), target)
+    return target

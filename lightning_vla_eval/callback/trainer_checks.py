@@ -1,20 +1,28 @@
 """Trainer set-ups under which the callback cannot do its job."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_vla_eval.callback.patches import is_a
 
-_UNSUPPORTED = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
+_UNSUPPORTED = ("DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
 
 
 def check_trainer(trainer: Trainer, names: Sequence[str | None]) -> None:
     """``names`` are those of all its ``VLAEvalCallback`` objects."""
     if is_a(trainer.strategy, *_UNSUPPORTED):
         raise ValueError(
-            f"VLAEvalCallback does not run under {type(trainer.strategy).__name__}: ranks call the model unequally "
-            "often, which a sharded model cannot do. Use strategy='ddp', or evaluate the saved checkpoints."
+            f"VLAEvalCallback does not run under {type(trainer.strategy).__name__}. Use DDP or FSDP, or evaluate the "
+            "saved checkpoints with `lightning-vla-eval watch`."
+        )
+    strategy: Any = trainer.strategy
+    if is_a(strategy, "ModelParallelStrategy") and (size := strategy.device_mesh["tensor_parallel"].size()) > 1:
+        raise ValueError(
+            f"VLAEvalCallback gives each rank other episodes, which a tensor_parallel_size of {size} cannot take. Pass "
+            f"ModelParallelStrategy(data_parallel_size={trainer.world_size}, tensor_parallel_size=1), or evaluate the "
+            "saved checkpoints with `lightning-vla-eval watch`."
         )
     if trainer.limit_val_batches == 0:
         raise ValueError(

@@ -125,8 +125,9 @@ def _is_loader(member: Any) -> bool:
 
 def is_last_batch(trainer: Trainer) -> bool:
     """Whether ``max_steps`` or ``max_epochs`` ends training after the present batch."""
-    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-    return 0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch)
+    if trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs:
+        return True
+    return 0 <= trainer.max_steps <= trainer.global_step
 
 
 def force_validation(trainer: Trainer, undo: ExitStack) -> None:

@@ -73,12 +73,17 @@ def _some_values(weight: Tensor) -> Tensor:
 
 @contextmanager
 def buffers_of_rank_zero(module: nn.Module, team: Team) -> Iterator[None]:
-    """Under DDP each rank has batch-norm statistics of its own, and the checkpoint gets those of rank 0."""
+    """Each rank has batch-norm statistics of its own, and the checkpoint gets those of rank 0."""
     if team.size == 1:
         yield
         return
-    saved = module.state_dict().keys()
-    buffers = [buffer for name, buffer in module.named_buffers() if name in saved]
+    buffers = [
+        buffer
+        for part in module.modules()  # not from state_dict(), for which FSDP gathers all weights
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    ]
+    buffers = list({id(buffer): buffer for buffer in buffers}.values())
     own = [buffer.clone() for buffer in buffers]
     for buffer in buffers:
         shared = buffer.clone(memory_format=torch.contiguous_format)

@@ -64,9 +64,11 @@ class TrainingEpisodes:
 
     def add(self, batch: Any) -> None:
         if isinstance(batch, Mapping) and isinstance(indices := batch.get("episode_index"), Tensor):
+            if indices.is_cpu:  # there is no wait to save, and tensors kept there fragment the heap
+                self._seen.update((indices if indices.ndim == 1 else indices.flatten()).tolist())
+                return
             self._held.append(indices.flatten())
-            # On a CPU there is no wait to save, and tensors kept there fragment the heap.
-            if indices.is_cpu or len(self._held) == _BATCHES_HELD:
+            if len(self._held) == _BATCHES_HELD:
                 self._settle()
 
     def among(self, episodes: Collection[Hashable]) -> set[Hashable]:

@@ -15,11 +15,12 @@ from lightning_vla_eval.evaluation.breakdown import Breakdown
 from lightning_vla_eval.evaluation.example import Example
 from lightning_vla_eval.evaluation.held_out_set import HeldOutSet, Pick
 from lightning_vla_eval.evaluation.isolation import derive_seed, kept_generators, seed_generators
+from lightning_vla_eval.evaluation.lockstep import in_step
 from lightning_vla_eval.evaluation.placement import Placement
 from lightning_vla_eval.evaluation.progress import Progress, no_progress
-from lightning_vla_eval.evaluation.tally import Tally, as_list
+from lightning_vla_eval.evaluation.scorer import Sampled, Scorer
+from lightning_vla_eval.evaluation.tally import Labels, Tally, as_list
 from lightning_vla_eval.metrics.functional.inputs import full_mask
-from lightning_vla_eval.metrics.functional.squared_error import velocity_losses
 from lightning_vla_eval.policy.batches import row_count, take_rows
 from lightning_vla_eval.policy.protocol import Policy, check_chunks
 
@@ -69,20 +70,26 @@ def score_held_out(
     """Score a policy. An example's noise is the same at every pass. In a team, every rank gets the whole result."""
     where, names = placement or Placement.of(policy), score_names(policy, breakdown)
 
+    def sample(example: Example, keys: list[int]) -> Sampled:
+        # Kept, so that a stream which shuffles by the global generators comes in the order it was chosen in.
+        with kept_generators(torch.device("cpu")) if data.is_stream else nullcontext():
+            return where.call(lambda: _run_policy(policy, example, keys, num_samples, data, where))
+
     def score_share() -> tuple[Tally, tuple[np.ndarray, ...]]:
         tally, shown = Tally(names), None
-        with where.evaluating(policy), progress("Held-out data", len(data)) as advance:
+        scorer = Scorer(breakdown, tally)
+        with (
+            where.evaluating(policy),
+            progress("Held-out data", len(data)) as advance,
+            in_step(sample, data.team, where) as sample_in_step,
+        ):
             for batch, pick in islice(data, max_batches):
                 example, keys = _chosen(batch, pick, where.device)
-                # Kept, so that a stream which shuffles by the global generators comes in the order it was chosen in.
-                with kept_generators(torch.device("cpu")) if data.is_stream else nullcontext():
-                    samples, example, velocities = _run_policy(policy, example, keys, num_samples, data.seed, where)
-                scores = breakdown.score(samples, example.actions, example.mask)
-                if velocities:
-                    scores["velocity_loss"] = velocity_losses(*velocities)
-                tally.add(scores, example.episode, example.task)
-                shown = shown or _shown(samples, example.actions, example.mask)
+                sampled = sample_in_step(example, keys)
+                scorer.add(sampled, Labels(len(keys), example.episode, example.task))
+                shown = shown or _shown(*sampled.chunks)
                 advance(len(pick.keys))
+        scorer.flush()
         tally.settle()
         return tally, shown or ()
 
@@ -132,41 +139,30 @@ def _chosen(batch: Example, pick: Pick, device: torch.device) -> tuple[Example, 
 
 
 def _run_policy(
-    policy: Any, example: Example, keys: list[int], draws: int, seed: int, placement: Placement
-) -> tuple[Tensor, Example, tuple[Any, ...]]:
-    """The samples, the part of the example that they cover, and the velocity loss's arguments, from one encoding."""
-    observation, target, mask = example.observation, example.actions, example.mask
-    noise, quantile = _noise(keys, draws + 1, getattr(policy, "noise_shape", None), seed, placement.device)
-    seed_generators(derive_seed(seed, "sample", keys[0]), placement.device)  # for a sampler with noise of its own
-    with placement.forward():
-        context = policy.encode(observation)
-        samples = policy.sample_chunks(context, draws, None if noise is None else noise[:, 1:].contiguous())
-        check_chunks(samples, len(target), draws)
-        if hasattr(policy, "target_steps"):
-            steps = policy.target_steps(target.shape, samples.shape[2])
-            example = replace(example, actions=target[:, steps], mask=None if mask is None else mask[:, steps])
-        if samples.shape[2:] != example.actions.shape[1:]:
-            raise ValueError(
-                f"Expected chunks of the demonstrated shape {tuple(target.shape[1:])}, but the policy gave "
-                f"{tuple(samples.shape[2:])}. Give the policy and the data the same chunk length and action size."
-            )
-        velocities = ()
-        if hasattr(policy, "velocities"):
-            first_draw = None if noise is None else noise[:, 0].contiguous()
-            velocities = policy.velocities(context, target.to(placement.dtype, copy=True), first_draw, quantile, mask)
-    return samples, example, velocities
-
-
-def _noise(
-    keys: list[int], draws: int, shape: tuple[int, ...] | None, seed: int, device: torch.device
-) -> tuple[Tensor | None, Tensor]:
-    """For each example, from its key alone: normal draws, and a uniform one for the flow's time."""
-    generators = [np.random.default_rng([seed, key]) for key in keys]
-    quantile = torch.tensor([generator.random(dtype=np.float32) for generator in generators], dtype=torch.float32)
-    if shape is None:
-        return None, quantile.to(device)
-    noise = np.stack([generator.standard_normal((draws, *shape), dtype=np.float32) for generator in generators])
-    return torch.from_numpy(noise).to(device), quantile.to(device)
+    policy: Any, example: Example, keys: list[int], draws: int, data: HeldOutSet, placement: Placement
+) -> Sampled:
+    """The samples and the velocity loss's arguments, from one encoding."""
+    target, mask, shape = example.actions, example.mask, getattr(policy, "noise_shape", None)
+    *noises, quantile = map(placement.upload, data.noise.draw(keys, draws, (0,) if shape is None else shape))
+    sample_noise, velocity_noise = (None, None) if shape is None else noises
+    # For a sampler with noise of its own.
+    seed_generators(derive_seed(data.seed, "sample", keys[0]), placement.device)
+    observation = placement.move(example.observation) if placement.is_sharded else example.observation
+    context = policy.encode(observation)
+    samples = check_chunks(policy.sample_chunks(context, draws, sample_noise), len(target), draws)
+    chunks = samples, target, mask
+    if hasattr(policy, "target_steps"):
+        steps = policy.target_steps(target.shape, samples.shape[2])
+        chunks = samples, target[:, steps], None if mask is None else mask[:, steps]
+    if samples.shape[2:] != chunks[1].shape[1:]:
+        raise ValueError(
+            f"Expected chunks of the demonstrated shape {tuple(target.shape[1:])}, but the policy gave "
+            f"{tuple(samples.shape[2:])}. Give the policy and the data the same chunk length and action size."
+        )
+    if not hasattr(policy, "velocities"):
+        return Sampled(chunks, ())
+    actions = target.to(placement.dtype, copy=True)
+    return Sampled(chunks, policy.velocities(context, actions, velocity_noise, quantile, mask))
 
 
 def _shown(samples: Tensor, target: Tensor, mask: Tensor | None) -> tuple[np.ndarray, np.ndarray]:

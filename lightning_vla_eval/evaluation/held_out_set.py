@@ -6,16 +6,17 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from lightning_vla_eval.evaluation.example import Example
 from lightning_vla_eval.evaluation.isolation import derive_seed, kept_generators, seed_generators
 from lightning_vla_eval.evaluation.loaders import index_batches, is_indexed, private_copy
-from lightning_vla_eval.evaluation.overlap import signature
+from lightning_vla_eval.evaluation.noise import ExampleNoise
+from lightning_vla_eval.evaluation.overlap import makes_new_tensors, signature
 from lightning_vla_eval.evaluation.progress import Progress, no_progress
 from lightning_vla_eval.evaluation.team import ALONE, Team
 from lightning_vla_eval.policy.batches import map_tensors
@@ -64,12 +65,10 @@ class HeldOutSet:
             raise TypeError(
                 f"Held-out data must be iterable again and again, as a DataLoader is, got {type(loader).__name__}."
             )
-        self.seed, self.team = seed, team
+        self.seed, self.team, self.noise = seed, team, ExampleNoise(seed)
         with kept_generators(_CPU):
             self._loader, self.is_stream = loader, not is_indexed(loader)
-        # Hooks and models may change a batch in place. The default collation makes new tensors; others may not.
-        is_new = not self.is_stream and getattr(loader, "collate_fn", None) is default_collate
-        self._read = read if is_new else lambda batch: read(map_tensors(torch.clone, batch))
+        self._read = lambda batch: read(map_tensors(torch.clone, batch))  # hooks and models may work in place
         #: This rank's picks, by the batch's place in `_loader`.
         self._picks: dict[int, Pick] = {}
         with kept_generators(_CPU):
@@ -79,6 +78,8 @@ class HeldOutSet:
                 self._loader = private_copy(loader)
             if self.is_stream:
                 self._picks = self._choose_from_stream(max_examples, max_batches, progress)
+            elif self._picks and makes_new_tensors(cast(DataLoader, self._loader), self._picks[0].keys):
+                self._read = read
 
     def __len__(self) -> int:
         """This rank's number of examples."""

@@ -1,11 +1,12 @@
-"""Tells whether data sets are the same, which they may be without being one object."""
+"""Tells whether data is shared, by loading a little of it: between two loaders, or between a loader's batches."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_vla_eval.evaluation.isolation import seed_generators
 from lightning_vla_eval.evaluation.loaders import base_dataset, known_indices
@@ -37,8 +38,25 @@ def signature(loader: DataLoader) -> tuple[int, str]:
     dataset, digest = base_dataset(loader), hashlib.blake2b()
     for index in range(0, len(dataset), len(dataset) // _ITEMS_COMPARED + 1):
         seed_generators(0, torch.device("cpu"))  # the same augmentation for both
-        fetch: Any = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[indices[0]]])
-        for _, leaf in leaves(loader.collate_fn(fetch([index]))):
+        for leaf in _load(loader, [index]):
             if torch.is_tensor(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"):
                 digest.update(torch.as_tensor(leaf).detach().to("cpu", torch.float64).numpy().tobytes())
     return len(dataset), digest.hexdigest()
+
+
+def makes_new_tensors(loader: DataLoader, indices: Sequence[int]) -> bool:
+    """Whether a batch is the caller's to change, and no view of the data set. It may draw from generators."""
+    if loader.collate_fn is default_collate:
+        return True
+    if loader.num_workers:  # a data set that is meant for workers may not load here
+        return False
+    loads = _load(loader, indices), _load(loader, indices)
+    first, second = ({leaf.untyped_storage().data_ptr() for leaf in each if torch.is_tensor(leaf)} for each in loads)
+    return first.isdisjoint(second)
+
+
+def _load(loader: DataLoader, indices: Sequence[int]) -> list[Any]:
+    """The leaves of one batch."""
+    dataset = base_dataset(loader)
+    fetch: Any = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[index] for index in indices])
+    return [leaf for _, leaf in leaves(loader.collate_fn(fetch(list(indices))))]

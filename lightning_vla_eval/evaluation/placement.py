@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,6 +12,8 @@ from lightning_vla_eval.evaluation.isolation import eval_mode, kept_generators
 from lightning_vla_eval.policy.batches import map_tensors
 from lightning_vla_eval.policy.networks import device_of, dtype_of, networks_of
 from lightning_vla_eval.policy.protocol import Policy, check_policy
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,14 @@ class Placement:
         dtype: what floating inputs are cast to, or None to leave them.
         forward: entered around model calls, and around nothing else: autocast, for one.
         networks: put in eval mode during an evaluation.
+        with_weights: for a sharded model, runs a function with the weights of its root gathered.
     """
 
     device: torch.device
     dtype: torch.dtype | None = None
     forward: Callable[[], AbstractContextManager[Any]] = nullcontext
     networks: Sequence[nn.Module] = ()
+    with_weights: Callable[[Callable[[], Any]], Any] | None = None
 
     @classmethod
     def of(cls, policy: Policy, device: torch.device | str | None = None) -> "Placement":
@@ -35,10 +39,20 @@ class Placement:
         networks = networks_of(policy)
         return cls(torch.device(device or device_of(networks)), dtype_of(networks), networks=networks)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.with_weights is not None
+
+    def call(self, model_calls: Callable[[], T]) -> T:
+        with self.forward():
+            return self.with_weights(model_calls) if self.with_weights else model_calls()
+
     def move(self, batch: Any) -> Any:
-        return map_tensors(
-            lambda value: value.to(self.device, self.dtype if value.is_floating_point() else None), batch
-        )
+        return map_tensors(lambda value: self.upload(value, self.dtype if value.is_floating_point() else None), batch)
+
+    def upload(self, value: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        # A blocking copy to a GPU first waits for all that is queued there.
+        return value.to(self.device, dtype, non_blocking=self.device.type == "cuda")
 
     @contextmanager
     def evaluating(self, policy: Policy) -> Iterator[None]:

@@ -15,7 +15,9 @@ from loky import cpu_count
 
 from lightning_vla_eval.evaluation.actor import Actor, warn_if_out_of_range
 from lightning_vla_eval.evaluation.isolation import kept_generators, torch_threads
+from lightning_vla_eval.evaluation.lockstep import in_step
 from lightning_vla_eval.evaluation.loop import Finished, play_jobs
+from lightning_vla_eval.evaluation.padding import Padding
 from lightning_vla_eval.evaluation.placement import Placement
 from lightning_vla_eval.evaluation.pool import WorkerPool
 from lightning_vla_eval.evaluation.progress import Progress, no_progress, progress_bar
@@ -58,8 +60,10 @@ class RolloutRunner:
         self.rollouts = rollouts.with_default_split("test")
         suite = rollouts.suite
         self._team = team
-        self._jobs = share(self.rollouts.jobs(), team.rank, team.size)
+        self._jobs = share(jobs := self.rollouts.jobs(), team.rank, team.size)
         self._max_batch = rollouts.max_batch or suite.default_max_batch
+        # A max_batch that was meant as "no limit" must not be padded up to.
+        self._full_batch = min(self._max_batch, max(len(jobs), suite.default_max_batch))
         self._cores = max(1, cpu_count() // team.per_machine)
         self._slot_count = max(1, min(2 * self._max_batch, len(self._jobs)))
         wanted = suite.default_workers(self._cores) if rollouts.workers is None else rollouts.workers
@@ -72,6 +76,7 @@ class RolloutRunner:
         self._axes = {condition.name: condition.axis for condition in suite.conditions}
         self._suites = {task.name: task.suite or suite.name for task in suite.tasks}
         self._warned_of_range = False
+        self._paddings: dict[object, Padding] = {}
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -200,19 +205,31 @@ class RolloutRunner:
         self, policy: Policy, placement: Placement, inspect: Callable[[Any], None] | None = None
     ) -> Iterator[tuple[Actor, Callable[[list[Play]], np.ndarray]]]:
         check_policy(policy)
-        actor = Actor(policy, self.rollouts, placement, inspect)
+        actor = Actor(policy, self.rollouts, placement, inspect, self._padding(placement))
 
         def act(plays: list[Play]) -> np.ndarray:
             space = cast(ActionSpace, self._pool.action_space)
-            actions = actor.act(plays, space)
+            actions = actor.act(plays, space, infer)
             if not self._warned_of_range and not plays[0].chunks:
                 self._warned_of_range = warn_if_out_of_range(actions, space)
             return actions
 
         # torch's idle threads spin, on cores that the workers need.
         threads = max(1, self._cores - self._pool.processes)
-        with self._using_pool(), placement.evaluating(policy), torch_threads(threads):
+        with (
+            self._using_pool(),
+            placement.evaluating(policy),
+            torch_threads(threads),
+            in_step(actor.infer, self._team, placement) as infer,
+        ):
             yield actor, act
+
+    def _padding(self, placement: Placement) -> Padding | None:
+        """What has been learnt of a network's kernels holds for all its checkpoints."""
+        weights = [(each.shape, each.dtype) for network in placement.networks for each in network.parameters()]
+        if not weights or self._full_batch == 1:
+            return None
+        return self._paddings.setdefault((placement.device, *weights), Padding(self._full_batch))
 
     def _episode(self, play: Play, end: Ended | SimulatorError) -> Episode:
         job, start = play.job, play.start

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from lightning_vla_eval.evaluation.isolation import derive_seed
 from lightning_vla_eval.sim import Observation, Start
 from lightning_vla_eval.sim.messages import Job
 
@@ -25,6 +26,7 @@ class Play:
     def __post_init__(self) -> None:
         # One draw for each chunk, so the noise follows from the scene and the chunk's number.
         self.noise = self.job.scene.rng("policy noise")
+        self.seat = derive_seed(self.job.scene.task) + self.job.scene.episode
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,15 @@ from torch import Tensor
 
 from lightning_vla_eval.metrics.functional.residuals import Scores
 
-_BATCHES_HELD = 64
+_MOST_HELD = 16
+
+
+class Labels(NamedTuple):
+    """A batch's number of rows, and each row's episode and task where they are known."""
+
+    rows: int
+    episodes: Any
+    tasks: Any
 
 
 def as_list(labels: Any) -> list[Hashable]:
@@ -28,24 +37,23 @@ class Tally:
         self.overall = np.zeros((2, len(names)))
         self.by_episode: dict[Hashable, np.ndarray] = {}
         self.by_task: dict[Hashable, np.ndarray] = {}
-        self._held: list[tuple[Tensor, Any, Any]] = []
+        self._held: list[tuple[Tensor, Sequence[Labels]]] = []
 
-    def add(self, scores: Mapping[str, Scores], episodes: Any, tasks: Any) -> None:
-        values, counted = (
-            torch.stack(part, dim=1) for part in zip(*(scores[name] for name in self.names), strict=True)
-        )
-        self._held.append((torch.stack([values, counted], dim=1), episodes, tasks))
-        if len(self._held) == _BATCHES_HELD:
+    def add(self, scores: Mapping[str, Scores], batches: Sequence[Labels]) -> None:
+        """``scores`` has the rows of these batches, one after the other."""
+        values = [scores[name].values for name in self.names]
+        counts = [torch.ones_like(values[0]) if (c := scores[name].counted) is None else c for name in self.names]
+        self._held.append((torch.stack([*values, *counts], dim=1).unflatten(1, (2, -1)), batches))
+        if len(self._held) == _MOST_HELD:
             self.settle()
 
     def settle(self) -> None:
         """Call after the last batch."""
-        for on_device, episodes, tasks in self._held:
+        for on_device, batches in self._held:
             rows = on_device.cpu().numpy()
             self.overall += rows.sum(axis=0)
-            for sums, labels in ((self.by_episode, episodes), (self.by_task, tasks)):
-                if labels is not None:
-                    _add_to(sums, zip(as_list(labels), rows, strict=True))
+            _add_rows(self.by_episode, rows, [(batch.rows, batch.episodes) for batch in batches])
+            _add_rows(self.by_task, rows, [(batch.rows, batch.tasks) for batch in batches])
         self._held.clear()
 
     def merge(self, other: "Tally") -> None:
@@ -64,6 +72,20 @@ class Tally:
             return None
         residuals = totals - counts * self.mean(name)
         return float(np.sqrt(clusters / (clusters - 1) * np.square(residuals).sum()) / counts.sum())
+
+
+def _add_rows(sums: dict[Hashable, np.ndarray], rows: np.ndarray, batches: Sequence[tuple[int, Any]]) -> None:
+    """Add each row to its label's sums. ``batches`` gives each batch's size and labels, which may be None."""
+    places: dict[Hashable, int] = {None: 0}
+    columns = [labels for _, labels in batches]
+    if all(labels is None for labels in columns):
+        return
+    if all(isinstance(labels, Tensor) and labels.shape[1:] == columns[0].shape[1:] for labels in columns):
+        batches = [(len(rows), torch.cat(columns))]  # one wait for the device
+    labels = (label for size, each in batches for label in ([None] * size if each is None else as_list(each)))
+    groups = np.array([places.setdefault(label, len(places)) for label in labels], dtype=int)
+    totals = np.stack([np.bincount(groups, column, len(places)) for column in rows.reshape(len(rows), -1).T], axis=1)
+    _add_to(sums, islice(zip(places, totals.reshape(-1, *rows.shape[1:]), strict=True), 1, None))
 
 
 def _add_to(sums: dict[Hashable, np.ndarray], additions: Any) -> None:

@@ -1,13 +1,23 @@
 """The processes that share one evaluation."""
 
+import os
+import socket
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+
+class StoppedByPeer(Exception):
+    """Work that ended because another rank's failed, whose report follows."""
+
+
+class OutOfStep(Exception):
+    """Holds an error from inside a sharded model. The other ranks may wait there, so none can be told."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,29 @@ class Team:
     size: int = 1
     per_machine: int = 1
 
+    @classmethod
+    def joined(cls) -> "Team":
+        """The default group, which every rank must ask for together."""
+        team = cls(dist.get_rank(), dist.get_world_size())
+        # A scheduler may have given each rank cores of its own already.
+        place = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        return replace(team, per_machine=team.gather(lambda: place).count(place))
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run ``work`` on rank 0 alone, and give every rank its result or its failure."""
+        return cast(T, self.gather(lambda: None if self.rank else work())[0])
+
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Run ``work`` on every rank and return all the results. If it raises on one rank, every rank raises."""
         if self.size == 1:
             return [work()]
+        result: Any = None
         try:
             result = work()
+        except StoppedByPeer:
+            pass
+        except OutOfStep as holder:
+            raise holder.args[0] from holder.args[0].__cause__
         except Exception:
             self._exchange((None, traceback.format_exc()))
             raise

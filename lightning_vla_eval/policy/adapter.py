@@ -33,6 +33,7 @@ class HeadAdapter(ABC):
         self.history = history
         self._head, self._encode, self._fold = head, encode, fold
         self._networks = networks_behind(head, encode)
+        self._dtypes: dict[torch.dtype | None, torch.dtype | None] = {}
 
     def networks(self) -> list[nn.Module]:
         return self._networks
@@ -63,8 +64,12 @@ class HeadAdapter(ABC):
         """One chunk for each row."""
 
     def _input_dtype(self) -> torch.dtype:
+        # Looking at every weight takes long, so the first tells whether the model has been cast since.
+        first = next((weight.dtype for network in self._networks for weight in network.parameters()), None)
+        if first not in self._dtypes:
+            self._dtypes[first] = dtype_of(self._networks)
         # Lightning's "-true" precisions set the default type during a forward pass.
-        return dtype_of(self._networks) or torch.get_default_dtype()
+        return self._dtypes[first] or torch.get_default_dtype()
 
     def _checked_noise(self, context: Any, num_samples: int, noise: Tensor | None) -> Tensor | None:
         if self.noise_shape is None:

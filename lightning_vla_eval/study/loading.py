@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from lightning_vla_eval.callback.evaluator import Evaluator
 from lightning_vla_eval.evaluation.isolation import kept_generators, seed_generators
+from lightning_vla_eval.evaluation.team import ALONE
 from lightning_vla_eval.policy.networks import networks_of
 from lightning_vla_eval.policy.protocol import Policy
 from lightning_vla_eval.study.checkpoints import Checkpoint, read_checkpoint
@@ -63,7 +64,7 @@ class Loader:
         settings = plan.settings(checkpoint)
         trainer = _quiet_trainer(module, accelerator=plan.accelerator, **config.trainer)
         _attach(trainer, module, data)
-        return module, Evaluator(settings, trainer, module)
+        return module, Evaluator(settings, trainer, module, ALONE)
 
 
 def _quiet_trainer(module: Any, **options: Any) -> Trainer:

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader, Subset, random_split
 
 from lightning_vla_eval import Example, Rollouts, SamplerPolicy, VLAEvalCallback
@@ -135,12 +135,12 @@ def test_a_trainer_that_cannot_work_is_refused(callbacks, options, message):
         make_trainer(*callbacks, **options).fit(Flow(), loader(), held_out())
 
 
-def test_a_sharded_strategy_is_refused():
-    # A Trainer takes FSDP only with a GPU.
+def test_a_strategy_that_cannot_work_is_refused():
+    # A Trainer takes DeepSpeed only with a GPU.
     trainer = make_trainer(strategy=DDPStrategy())
     check_trainer(trainer, [None])
-    trainer._accelerator_connector.strategy = FSDPStrategy()
-    with pytest.raises(ValueError, match="does not run under FSDPStrategy"):
+    trainer._accelerator_connector.strategy = object.__new__(DeepSpeedStrategy)
+    with pytest.raises(ValueError, match="does not run under DeepSpeedStrategy"):
         check_trainer(trainer, [None])
 
 

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from lightning_vla_eval import Example, FlowPolicy, SamplerPolicy
@@ -194,3 +195,43 @@ def test_the_default_unpack_reads_the_usual_batches_and_hides_the_target():
 def test_mistakes_are_named(loader, read, message):
     with pytest.raises((TypeError, ValueError), match=message):
         score(SamplerPolicy(lambda x: x[:, None]), loader, read=read)
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls for which a host would wait for a GPU."""
+
+    NAMES = frozenset({"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero", "allclose"})
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.count += function.__name__ in self.NAMES
+        return function(*arguments, **(options or {}))
+
+
+def test_the_host_waits_for_the_device_no_more_often_with_more_batches():
+    class Labelled(Demos):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"episode_index": index // 5, "task": "ab"[index % 2]}
+
+    def waits(batch_size):
+        data = HeldOutSet(DataLoader(Labelled(96), batch_size), default_unpack, max_examples=None)
+        with Waits() as counter:
+            score_held_out(seeded().configure_eval_policy(), data)
+        return counter.count
+
+    assert 0 < waits(2) == waits(48)
+
+
+def test_a_model_that_overwrites_its_last_result_and_its_noise_is_scored_right_at_every_pass():
+    buffer = torch.zeros(32, 4, 1)
+    reusing = SamplerPolicy(lambda _, noise: buffer.copy_(noise.mul_(2)), noise_shape=(4, 1))
+    data = HeldOutSet(held_out(12), default_unpack, max_examples=None)
+    expected = score(SamplerPolicy(lambda _, noise: 2 * noise, noise_shape=(4, 1)), held_out(12))
+    assert [score_held_out(reusing, data).scores for _ in range(2)] == [expected] * 2
+
+
+def test_batches_that_are_views_of_the_data_set_are_not_the_model_s_to_change():
+    states = torch.ones(8, 1)
+    views = DataLoader(range(8), 4, collate_fn=lambda rows: (states[rows[0] : rows[-1] + 1], torch.ones(4, 1, 1)))
+    score(SamplerPolicy(lambda x: x[:, None], encode=lambda x: x.mul_(2)), views)
+    assert states.eq(1).all()

@@ -44,6 +44,7 @@ class Libero(Suite):
     """
 
     envs_per_worker = 1
+    default_max_batch = 8  # a lane of the 16 workers that a machine gets at most
     default_timeout = 300.0
     tasks: Sequence[LiberoTask]
 

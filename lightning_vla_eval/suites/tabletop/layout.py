@@ -2,6 +2,7 @@
 
 import cmath
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
@@ -31,7 +32,7 @@ class Layout:
 
 def draw_layout(scene: Scene, condition: TabletopCondition) -> Layout:
     """The scene's reference layout, with the condition's one change made to it."""
-    layout = _reference(scene.rng())
+    layout = _reference(scene)
     if condition.unseen_pair:
         layout = replace(layout, zone=UNSEEN_ZONES[layout.target])
     if condition.placement == "rim":
@@ -41,7 +42,9 @@ def draw_layout(scene: Scene, condition: TabletopCondition) -> Layout:
     return layout
 
 
-def _reference(rng: np.random.Generator) -> Layout:
+@lru_cache(maxsize=4096)  # every condition, at every evaluation, starts from it
+def _reference(scene: Scene) -> Layout:
+    rng = scene.rng()
     target, pick, template = rng.integers((3, 3, TEMPLATES)).tolist()
     zone = [zone for zone in range(4) if zone != UNSEEN_ZONES[target]][pick]
     while True:

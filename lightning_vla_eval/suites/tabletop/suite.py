@@ -19,7 +19,7 @@ class Tabletop(Suite):
     name = "tabletop"
     conditions = CONDITIONS
     tasks = (Task("push"),)
-    default_max_batch = 64
+    default_max_batch = 128
     default_timeout = 60.0
 
     def __init__(self, true_state: bool = False) -> None:
