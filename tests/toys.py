@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -129,6 +130,14 @@ class Counter(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
+class Chaotic(nn.Linear):
+    """Its odd width makes a CPU's result depend on the row's place, and its sine shows the last bit."""
+
+    def forward(self, observation, noise):
+        inputs = torch.cat([observation["observation.state"], noise.flatten(1).repeat(1, 3)[:, :10]], dim=1)
+        return 0.4 + (1e7 * super().forward(inputs)).sin().view_as(noise)
+
+
 class History(Callback):
     """``callback_metrics`` after each validation, by step."""
 
@@ -208,6 +217,13 @@ def run_together(*arguments, environments, succeed=True):
         outputs = [process.communicate()[0] for process in processes]
     assert [process.returncode == 0 for process in processes] == [succeed] * len(processes), "\n".join(outputs)
     return outputs
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def script(source):

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_vla_eval.sim.records import is_torn
+from lightning_vla_eval.sim.files import append_line
 
 FORMAT_VERSION = 1
 FILE_NAME = "held_out.jsonl"
@@ -35,13 +35,9 @@ def add_scores(folder: str | os.PathLike[str], record: HeldOutScores) -> None:
     """Append to the folder's ``held_out.jsonl``. After an ``OSError`` the call may be repeated."""
     # JSON has no NaN.
     scores = {key: float(score) if math.isfinite(score) else None for key, score in record.scores.items()}
-    line = json.dumps({"format_version": FORMAT_VERSION, **vars(record), "scores": scores}).encode() + b"\n"
     path = Path(folder) / FILE_NAME
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        if is_torn(path):
-            file.truncate(path.read_bytes().rfind(b"\n") + 1)
-        file.write(line)
+    append_line(path, {"format_version": FORMAT_VERSION, **vars(record), "scores": scores})
 
 
 def read_scores(path: str | os.PathLike[str]) -> list[HeldOutScores]:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.analysis.contraction import contraction
 from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores
 from lightning_vla_eval.callback.evaluator import Results
@@ -111,11 +110,11 @@ class Publisher:
                     panels.chunks(tag, result.samples, result.target)
         if evaluation and results.rollouts and self._runner:
             with _or_warn("plot the success rates"):
-                panels.factored(factored_rows(evaluation.episodes), f"Success by condition at step {evaluation.step}")
+                panels.factored(evaluation)
             with _or_warn("film the failures"):
                 for episode, film in self._runner.film(results.rollouts):
                     gif = episode_gif(episode, film.frames, film.frame_seconds)
-                    panels.image(f"failure/{episode.condition}", gif)
+                    panels.failure(episode, gif)
                     save_clip(self._folder, evaluation, episode, gif)
 
     def _note_contraction(self, scores: HeldOutScores) -> None:

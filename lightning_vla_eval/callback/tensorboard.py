@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from lightning_vla_eval.analysis import ConditionRow
+from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.report.factored_table import markdown_table
 from lightning_vla_eval.report.figures import picture, sampled_chunks, success_bars
+from lightning_vla_eval.sim import Episode, Evaluation
 
 
 class Panels:
@@ -19,7 +20,8 @@ class Panels:
     def __init__(self, writers: Sequence[Any], prefix: str, step: int) -> None:
         self._writers, self._prefix, self._step = writers, prefix, step
 
-    def factored(self, rows: Sequence[ConditionRow], title: str) -> None:
+    def factored(self, evaluation: Evaluation) -> None:
+        rows, title = factored_rows(evaluation.episodes), f"Success by condition at step {evaluation.step}"
         for writer in self._writers:
             writer.add_text(f"{self._prefix}rollout/table", markdown_table(rows), self._step)
         self._figure("rollout/success_by_axis", success_bars(rows, title))
@@ -27,12 +29,15 @@ class Panels:
     def chunks(self, tag: str, samples: np.ndarray, target: np.ndarray) -> None:
         self._figure(tag, sampled_chunks(samples, target))
 
+    def failure(self, episode: Episode, gif: bytes) -> None:
+        self._image(f"failure/{episode.condition}", gif)
+
     def _figure(self, tag: str, figure: Any) -> None:
         file = io.BytesIO()
         picture(figure).save(file, "PNG", compress_level=3)
-        self.image(tag, file.getvalue())
+        self._image(tag, file.getvalue())
 
-    def image(self, tag: str, encoded: bytes) -> None:
+    def _image(self, tag: str, encoded: bytes) -> None:
         """A PNG, or a GIF: which is what ``add_video`` writes, less its need for moviepy."""
         width, height = Image.open(io.BytesIO(encoded)).size
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)

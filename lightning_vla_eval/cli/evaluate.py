@@ -2,21 +2,21 @@
 
 import json
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
 from rich.console import Console
 
-from lightning_vla_eval._checks import check_count
 from lightning_vla_eval.analysis.choice import Choice
 from lightning_vla_eval.analysis.sweep import check_drop
 from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.text_formats import print_report
 from lightning_vla_eval.sim import Suite
-from lightning_vla_eval.study import Sweep, evaluate_checkpoints, make_plan
-from lightning_vla_eval.study.lines import critical_line, scored_line
+from lightning_vla_eval.study import Sweep, evaluate_checkpoints, launched_team, make_plan
+from lightning_vla_eval.study.lines import critical_line, scored_line, speaker
+from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
 
 def evaluate(
@@ -54,19 +54,19 @@ def evaluate(
         accelerator: as for a Trainer.
     """
     check_drop(drop)
-    check_count("max_examples", max_examples or 0, minimum=0)
     graded = None if sweep is None else Sweep.parse(sweep)
     if graded and conditions:
         raise ValueError("--sweep takes the place of the suite's conditions, so it cannot go with --conditions.")
-    plan = make_plan(checkpoints, config, load=load, suite=suite, name=name, accelerator=accelerator)
-    plan = replace(plan, max_examples=max_examples, rollouts=None if episodes == 0 else plan.rollouts)
-    swept = graded.on(plan.required_rollouts().suite) if graded else None
-    plan = plan.playing(suite=swept, episodes=episodes or None, conditions=conditions, split=split)
-    plan = plan.playing(workers=workers) if plan.rollouts else plan
-    folder = Path(output).expanduser() if output else plan.default_folder("evaluate")
-    print(printable(f"Records go to {folder}"), flush=True)
-    evaluate_checkpoints(plan, folder, lambda result: print(scored_line(result), flush=True))
-
+    with launched_team() as team:
+        say = speaker(team)
+        plan = make_plan(checkpoints, config, load=load, suite=suite, name=name, accelerator=accelerator, team=team)
+        swept = graded.on(plan.required_rollouts().suite) if graded else None
+        plan = plan.narrowed(episodes, max_examples, suite=swept, conditions=conditions, split=split, workers=workers)
+        folder = Path(output).expanduser() if output else plan.default_folder("evaluate")
+        say(f"Records go to {folder}")
+        evaluate_checkpoints(plan, folder, lambda result: say(scored_line(result)))
+    if team.rank:
+        return
     try:
         report = build_report([folder], choice=Choice(step="last"))
     except ValueError as error:

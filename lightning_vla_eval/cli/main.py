@@ -21,6 +21,7 @@ _COMMANDS = {
     "fit": "train any LightningModule from a LightningCLI config",
     "evaluate": "score saved checkpoints on held-out data and on the test split",
     "select": "find the best of many checkpoints with few rollouts",
+    "watch": "follow a running job: evaluate each new checkpoint, draw its curves and keep the best",
     "report": "tables, figures and HTML from run folders or result files",
     "doctor": "say which suites, GL back ends and assets work on this machine",
     "profile": "show where a control step's time goes",

@@ -43,7 +43,7 @@ def profile(
 
             plan = make_plan([checkpoint], config, load=load, suite=suite)
             rollouts = plan.required_rollouts()
-            policy, placement = stack.enter_context(Loader(plan).load(next(iter(plan.configs))).policy())
+            policy, placement = stack.enter_context(Loader().load(plan, next(iter(plan.configs))).policy())
         rollouts = rollouts if execute is None else replace(rollouts, execute=execute)
         os.environ.update(rollouts.suite.worker_environment(0))  # this process stands in for a worker
         found = profile_loop(rollouts, policy, steps, placement)

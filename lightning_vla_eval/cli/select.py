@@ -7,8 +7,9 @@ from rich.console import Console
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.factored_table import terminal_table
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Suite
-from lightning_vla_eval.study import make_plan, select_checkpoint
-from lightning_vla_eval.study.lines import race_table
+from lightning_vla_eval.study import launched_team, make_plan, select_checkpoint
+from lightning_vla_eval.study.lines import race_table, speaker
+from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
 
 def select(
@@ -39,11 +40,14 @@ def select(
         workers: simulator processes; 0 simulates in this one.
         accelerator: as for a Trainer.
     """
-    plan = make_plan(checkpoints, config, load=load, suite=suite, name=name, accelerator=accelerator)
-    plan = plan.playing(episodes=episodes, conditions=conditions or [IN_DISTRIBUTION.name], workers=workers)
-    folder = Path(output).expanduser() if output else plan.default_folder("select")
-    print(printable(f"Records go to {folder}"), flush=True)
-    selection = select_checkpoint(plan, folder, budget)
+    with launched_team() as team:
+        plan = make_plan(checkpoints, config, load=load, suite=suite, name=name, accelerator=accelerator, team=team)
+        plan = plan.playing(episodes=episodes, conditions=conditions or [IN_DISTRIBUTION.name], workers=workers)
+        folder = Path(output).expanduser() if output else plan.default_folder("select")
+        speaker(team)(f"Records go to {folder}")
+        selection = select_checkpoint(plan, folder, budget)
+    if team.rank:
+        return
     console = Console()
     console.print(race_table(selection))
     console.print(terminal_table(selection.confirmation, "The winner on fresh episodes: the rate to report"))

@@ -16,6 +16,10 @@ class StoppedByPeer(Exception):
     """Work that ended because another rank's failed, whose report follows."""
 
 
+class LostContact(ConnectionError):
+    """Another rank has died, or cannot be reached."""
+
+
 class OutOfStep(Exception):
     """Holds an error from inside a sharded model. The other ranks may wait there, so none can be told."""
 
@@ -26,11 +30,13 @@ class Team:
 
     Attributes:
         per_machine: how many of the processes share this machine's cores.
+        local_rank: this one's number among those on its machine.
     """
 
     rank: int = 0
     size: int = 1
     per_machine: int = 1
+    local_rank: int = 0
 
     @classmethod
     def joined(cls) -> "Team":
@@ -38,7 +44,9 @@ class Team:
         team = cls(dist.get_rank(), dist.get_world_size())
         # A scheduler may have given each rank cores of its own already.
         place = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        return replace(team, per_machine=team.gather(lambda: place).count(place))
+        places = team.gather(lambda: place)
+        local_rank = [host for host, _ in places[: team.rank]].count(place[0])
+        return replace(team, per_machine=places.count(place), local_rank=local_rank)
 
     def lead(self, work: Callable[[], T]) -> T:
         """Run ``work`` on rank 0 alone, and give every rank its result or its failure."""
@@ -66,7 +74,10 @@ class Team:
 
     def _exchange(self, answer: tuple[Any, str | None]) -> list[Any]:
         answers: list[Any] = [None] * self.size
-        dist.all_gather_object(answers, answer)
+        try:
+            dist.all_gather_object(answers, answer)
+        except RuntimeError as error:
+            raise LostContact(f"Rank {self.rank} has lost contact with another rank ({error}).") from error
         return answers
 
 

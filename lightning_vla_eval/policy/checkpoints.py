@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 OTHER_WEIGHTS_SCORED = "lightning_vla_eval_scored_other_weights"
 
 
-def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load onto the CPU, without running any code from the file."""
-    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    warn_if_marked(checkpoint, path)
+def load_checkpoint(path: str | os.PathLike[str], glance: bool = False) -> dict[str, Any]:
+    """Load onto the CPU, without running any code from the file. A ``glance`` reads only the tensors that are used."""
+    checkpoint = torch.load(str(path), map_location="cpu", weights_only=True, mmap=glance and zipfile.is_zipfile(path))
+    if not glance:
+        warn_if_marked(checkpoint, path)
     return checkpoint
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from lightning_vla_eval.sim import Episode, Evaluation
+from lightning_vla_eval.sim.files import replacing
 
 _LEAST_WIDTH = 256
 _LINE_HEIGHT, _LETTER_WIDTH = 13, 6
@@ -43,9 +44,8 @@ def save_clip(folder: str | os.PathLike[str], evaluation: Evaluation, episode: E
     """Store a failure's clip where ``report`` finds it. ``folder`` holds the evaluation's ``episodes.jsonl``."""
     path = clip_path(folder, evaluation, episode)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(gif)
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(gif)
 
 
 def clip_folder(folder: str | os.PathLike[str], evaluation: Evaluation) -> Path:

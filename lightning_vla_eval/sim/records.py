@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval.sim.episode import Episode
+from lightning_vla_eval.sim.files import is_torn, replacing
 
 FORMAT_VERSION = 1
 FILE_NAME = "episodes.jsonl"
@@ -101,13 +102,6 @@ def _keyed_lines(path: Path) -> Iterator[tuple[bytes, _Key | None]]:
                     yield line, None
 
 
-def is_torn(path: Path) -> bool:
-    """Whether a file ends in mid-line, as a killed writer leaves it."""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 1))
-        return file.read() not in (b"", b"\n")
-
-
 def read_records(path: str | os.PathLike[str]) -> list[Evaluation]:
     """Read ``episodes.jsonl``, or the one in a run's folder.
 
@@ -156,14 +150,7 @@ class RecordFile:
         self._stored = stored
 
     def _rewrite_with(self, evaluation: Evaluation) -> None:
-        draft = self.path.with_suffix(".draft")
-        try:
-            with draft.open("wb") as file:
-                kept = (line for line, key in _keyed_lines(self.path) if key != evaluation.key)
-                file.writelines(line.rstrip() + b"\n" for line in kept)
-                file.write(_lines(evaluation))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(self.path) as file:
+            kept = (line for line, key in _keyed_lines(self.path) if key != evaluation.key)
+            file.writelines(line.rstrip() + b"\n" for line in kept)
+            file.write(_lines(evaluation))

@@ -1,8 +1,21 @@
-"""Work on saved checkpoints: score them, sweep a condition, and find the best."""
+"""Work on saved checkpoints: score them, sweep a condition, find the best, and follow a running job."""
 
+from lightning_vla_eval.study.cluster import launched_team
 from lightning_vla_eval.study.evaluate import Scored, evaluate_checkpoints
 from lightning_vla_eval.study.plan import Plan, make_plan
 from lightning_vla_eval.study.select import Selection, select_checkpoint
 from lightning_vla_eval.study.sweep import Sweep
+from lightning_vla_eval.study.watch import Watched, watch_run
 
-__all__ = ["Plan", "Scored", "Selection", "Sweep", "evaluate_checkpoints", "make_plan", "select_checkpoint"]
+__all__ = [
+    "Plan",
+    "Scored",
+    "Selection",
+    "Sweep",
+    "Watched",
+    "evaluate_checkpoints",
+    "launched_team",
+    "make_plan",
+    "select_checkpoint",
+    "watch_run",
+]

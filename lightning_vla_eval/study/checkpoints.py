@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,18 @@ from typing import Any
 
 import torch
 
+from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
+from lightning_vla_eval.study.ledger import FILE_NAME as LEDGER_NAME
 
 _STEP = re.compile(r"(?:step|iter|checkpoint|ckpt)[=_-]?(\d+)|(?<=/)(\d{3,})(?=/|\.\w+$|$)")
 _SEED = re.compile(r"seed[=_-]?(\d+)")
 #: What else differs between the names of one run's checkpoints.
 _PROGRESS = re.compile(r"epoch[=_-]?\d+|\w+=-?\d+\.\d+|\blast\b")
+
+
+class UnreadableCheckpoint(ValueError):
+    """A file that is damaged, or is no Lightning checkpoint of plain weights."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Checkpoint:
 
     Attributes:
         digest: of the file, or of the files in the folder.
+        is_stamped: whether the callback recorded the run. Otherwise the path stands in.
     """
 
     path: Path
@@ -32,6 +38,7 @@ class Checkpoint:
     run: str
     step: int
     training_seed: int | None
+    is_stamped: bool = False
 
 
 def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, any_format: bool) -> list[Checkpoint]:
@@ -48,7 +55,7 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, 
     for file in files:
         checkpoint = _describe(file, name, any_format)
         first = found.setdefault((checkpoint.run, checkpoint.step), checkpoint)
-        if first.digest != checkpoint.digest and not _have_equal_weights(first.path, file, any_format):
+        if first.digest != checkpoint.digest and not _have_equal_weights(first.path, file):
             raise ValueError(
                 f"{first.path} and {file} both stand for step {first.step} of one run, but hold different weights. "
                 "Give one of them at a time."
@@ -56,19 +63,49 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, 
     return sorted(found.values(), key=lambda each: (each.training_seed or 0, each.run, each.step))
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, glance: bool = False) -> dict[str, Any]:
     """A Lightning checkpoint's contents."""
     try:
-        contents = load_checkpoint(path)
+        contents = load_checkpoint(path, glance)
     except Exception as error:
         cause = re.search(r"Unsupported global: GLOBAL \S+", str(error))
-        raise ValueError(
+        raise UnreadableCheckpoint(
             f"{path} cannot be read as a checkpoint of plain weights ({cause[0] if cause else type(error).__name__}). "
             "If it is whole and you trust it, load it with a function of your own: --load my_module.load"
         ) from None
     if not isinstance(contents, dict) or "state_dict" not in contents:
-        raise ValueError(f"{path} is no Lightning checkpoint: it has no state_dict. Give --load my_module.load")
+        raise UnreadableCheckpoint(
+            f"{path} is no Lightning checkpoint: it has no state_dict. Give --load my_module.load"
+        )
     return contents
+
+
+def named_as_checkpoints(top: Path) -> Iterator[Path]:
+    """Every ``*.ckpt`` under a folder, but for the copies in a watcher's folder further down."""
+    for folder, subfolders, files in os.walk(top):
+        yield from (Path(folder, name) for name in (*files, *subfolders) if name.endswith(".ckpt"))
+        subfolders[:] = [name for name in subfolders if not Path(folder, name, LEDGER_NAME).exists()]
+
+
+def step_of(path: Path) -> int:
+    """The step in a checkpoint, or else in its name."""
+    named = [int(each[1] or each[2]) for each in _STEP.finditer(f"/{path.name}")]
+    return _contents(path, any_format=True).get("global_step", named[-1] if named else 0)
+
+
+def weights_digest(path: Path) -> str | None:
+    """Of a Lightning checkpoint's ``state_dict`` alone. None for any other file."""
+    state = _contents(path, any_format=True).get("state_dict")
+    return None if state is None else digest_of(_tensor_bytes(each) for pair in leaves(state) for each in pair)
+
+
+def refuse_if_sharded(folder: Path) -> None:
+    if folder.suffix == ".ckpt" and (folder / ".metadata").exists():
+        raise ValueError(
+            f"{folder} is a sharded checkpoint, which cannot be read without running code from it. Save whole ones, "
+            "with FSDPStrategy(state_dict_type='full') or ModelParallelStrategy(save_distributed_checkpoint=False), "
+            "or join it with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
 
 
 def digest_of(chunks: Iterable[bytes]) -> str:
@@ -81,7 +118,10 @@ def digest_of(chunks: Iterable[bytes]) -> str:
 def _files(path: Path, any_format: bool) -> list[Path]:
     if not path.exists():
         raise ValueError(f"There is no checkpoint or folder at {path}.")
-    inside = sorted(file for file in path.rglob("*.ckpt") if file.is_file())
+    named = sorted(named_as_checkpoints(path))
+    inside = [file for file in named if file.is_file()]
+    for folder in () if any_format or inside else (path, *named):
+        refuse_if_sharded(folder)
     if path.is_dir() and not inside and not any_format:
         raise ValueError(f"{path} holds no .ckpt file, at any depth.")
     return inside or [path]
@@ -108,18 +148,17 @@ def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
         state.get("run", run),
         contents.get("global_step", int(step[1] or step[2]) if step else 0),
         state.get("training_seed", int(seeds[-1]) if seeds else None),
+        is_stamped=bool(state),
     )
 
 
 def _contents(path: Path, any_format: bool) -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they come when the weights are used
-        try:
-            return read_checkpoint(path)
-        except ValueError:
-            if any_format:
-                return {}
-            raise
+    try:
+        return read_checkpoint(path, glance=True)
+    except UnreadableCheckpoint:
+        if any_format:
+            return {}
+        raise
 
 
 def _callback_state(contents: dict[str, Any], name: str | None) -> dict[str, Any]:
@@ -139,10 +178,11 @@ def _bytes(path: Path) -> Iterator[bytes]:
                 yield chunk
 
 
-def _have_equal_weights(one: Path, other: Path, any_format: bool) -> bool:
-    weights = [_contents(path, any_format).get("state_dict") for path in (one, other)]
-    try:
-        torch.testing.assert_close(*weights, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, TypeError):
-        return False
-    return weights[0] is not None
+def _have_equal_weights(one: Path, other: Path) -> bool:
+    return (digest := weights_digest(one)) is not None and digest == weights_digest(other)
+
+
+def _tensor_bytes(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return repr(value).encode()
+    return value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy()

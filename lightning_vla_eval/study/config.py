@@ -50,13 +50,14 @@ class Config:
         return self.callback.build() if self.callback else VLAEvalCallback()
 
 
-def saved_config(checkpoint: Path) -> Path:
-    """The ``config.yaml`` that a checkpoint's run saved."""
-    for folder in checkpoint.resolve().parents[:2]:
+def saved_config(path: Path) -> Path:
+    """The ``config.yaml`` that a run saved, from its folder or one of its checkpoints."""
+    for folder in [path] if path.is_dir() else path.resolve().parents[:2]:
         if (folder / "config.yaml").is_file():
             return folder / "config.yaml"
+    place = f"in {path}" if path.is_dir() else f"beside {path}, or in the folder above"
     raise ValueError(
-        f"There is no config.yaml beside {checkpoint}, or in the folder above. Name the model with --config FILE, "
+        f"There is no config.yaml {place}. Name the model with --config FILE, "
         "or a function that loads it with --load my_module.load"
     )
 

@@ -1,14 +1,15 @@
 """Keeps each episode as it ends, so that stopped work goes on where it was."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lightning_vla_eval.analysis.runs import differences
 from lightning_vla_eval.evaluation import RolloutRunner
-from lightning_vla_eval.evaluation.progress import progress_bar
+from lightning_vla_eval.evaluation.progress import no_progress, progress_bar
 from lightning_vla_eval.evaluation.runner import RolloutResult
 from lightning_vla_eval.sim import Episode
+from lightning_vla_eval.sim.files import append_line
 from lightning_vla_eval.sim.messages import Job
 from lightning_vla_eval.study.checkpoints import Checkpoint, digest_of
 from lightning_vla_eval.study.loading import Loader
@@ -18,38 +19,38 @@ FOLDER_NAME = "progress"
 
 
 class Journal:
-    """One checkpoint's file: a line that says what was evaluated and how, then a line for each episode.
+    """One checkpoint's files, one for each rank: a line on what was evaluated and how, then a line for each episode.
 
-    Raises:
-        ValueError: where the file holds results of other weights or another protocol.
+    The ranks pool what they find, so they need not share a disk. Every rank must make the same calls.
+
+    Args:
+        overwrite: drop results of other weights or another protocol. Without it they raise a ``ValueError``.
     """
 
-    def __init__(self, output: Path, plan: Plan, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self._identity = checkpoint, plan.identity(checkpoint)
+    def __init__(self, output: Path, plan: Plan, checkpoint: Checkpoint, overwrite: bool = False) -> None:
+        self.plan, self.checkpoint, self._identity = plan, checkpoint, plan.identity(checkpoint)
+        self._output, team = output, plan.team
         # A digest, since the run's id comes from a file.
-        self._path = output / FOLDER_NAME / f"{digest_of([checkpoint.run.encode()])}-{checkpoint.step}.jsonl"
-        stored = self._path.read_bytes() if self._path.exists() else b""
-        self._size = stored.rfind(b"\n") + 1  # beyond it lies what a killed writer left
-        try:
-            identity, *records = [json.loads(line) for line in stored[: self._size].splitlines()] or [self._identity]
-            self._episodes = {episode.order: episode for episode in (Episode(**record) for record in records)}
-        except (ValueError, TypeError):
-            raise ValueError(f"{self._path} is damaged. Remove it to evaluate {checkpoint.path} anew.") from None
-        if unlike := differences(self._identity, identity):
-            raise ValueError(
-                f"{output} holds other results for {checkpoint.path}: {'; '.join(unlike.values())}. "
-                "They are neither reused nor replaced: give another --output."
-            )
+        stem = f"{digest_of([checkpoint.run.encode()])}-{checkpoint.step}"
+        self._path = output / FOLDER_NAME / f"{stem}.{team.rank}.jsonl"
 
-    @property
-    def is_begun(self) -> bool:
-        return self._size > 0
+        def read_all() -> list[list[Episode]]:
+            # Each reads its own file, and the first on each machine also those of ranks that are elsewhere or gone.
+            files = sorted(self._path.parent.glob(self._path.name if team.local_rank else f"{stem}.*jsonl"))
+            return [episodes for file in files if (episodes := self._read(file, overwrite)) is not None]
+
+        found = [episodes for files in team.gather(read_all) for episodes in files]
+        self.is_begun, self._has_heading = bool(found), False
+        self._episodes: dict[tuple[str, str, int], Episode] = {}
+        self._note(episode for episodes in found for episode in episodes)
 
     def begin(self) -> None:
         """Call before the first result is stored, and no sooner: a false start must not claim the folder."""
-        if not self.is_begun:
+        if not self._has_heading:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._append(self._identity)
+            if not self._path.exists() or b"\n" not in self._path.read_bytes():
+                append_line(self._path, self._identity)
+            self._has_heading = True
 
     def episodes(self, jobs: Sequence[Job]) -> list[Episode]:
         """Those of the jobs that have been played, in order."""
@@ -61,18 +62,40 @@ class Journal:
         return [job for job in jobs if _order(job) not in played]
 
     def play(self, jobs: Sequence[Job], loader: Loader, runner: RolloutRunner) -> RolloutResult:
-        with loader.load(self.checkpoint).policy() as (policy, placement):
-            return runner.run(policy, placement, progress_bar, jobs, self._add)
+        with loader.load(self.plan, self.checkpoint).policy() as (policy, placement):
+            result = runner.run(
+                policy, placement, no_progress if self.plan.team.rank else progress_bar, jobs, self._add
+            )
+        self._note(result.episodes)
+        return result
 
     def _add(self, episode: Episode) -> None:
         self.begin()
-        self._append(vars(episode))
-        self._episodes[episode.order] = episode
+        append_line(self._path, vars(episode))
 
-    def _append(self, record: dict) -> None:
-        with self._path.open("ab") as file:
-            file.truncate(self._size)
-            self._size += file.write(json.dumps(record).encode() + b"\n")
+    def _note(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            if episode.outcome != "error" or episode.order not in self._episodes:
+                self._episodes[episode.order] = episode
+
+    def _read(self, file: Path, overwrite: bool) -> list[Episode] | None:
+        *lines, _ = file.read_bytes().split(b"\n")  # beyond the last line's end lies what a killed writer left
+        if not lines:
+            return None
+        try:
+            identity, *records = map(json.loads, lines)
+            episodes = [Episode(**record) for record in records]
+        except (ValueError, TypeError):
+            raise ValueError(f"{file} is damaged. Remove it to evaluate {self.checkpoint.path} anew.") from None
+        if not (unlike := differences(self._identity, identity)):
+            return episodes
+        if not overwrite:
+            raise ValueError(
+                f"{self._output} holds other results for {self.checkpoint.path}: {'; '.join(unlike.values())}. "
+                "They are neither reused nor replaced: give another --output."
+            )
+        file.unlink()
+        return None
 
 
 def _order(job: Job) -> tuple[str, str, int]:

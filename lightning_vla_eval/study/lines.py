@@ -1,17 +1,25 @@
-"""What ``evaluate`` and ``select`` say."""
+"""What ``evaluate``, ``select`` and ``watch`` say."""
 
 import re
+from collections.abc import Callable
 
 from rich.table import Table
 
 from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.analysis.sweep import CriticalValue
+from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.grids import terminal_grid
 from lightning_vla_eval.study.evaluate import Scored
 from lightning_vla_eval.study.select import Selection
+from lightning_vla_eval.study.watch import Watched
 
 _SHOWN_SCORES = re.compile(r"val/(energy_score|velocity_loss|action_mse)(/loader_\d+)?")
+
+
+def speaker(team: Team) -> Callable[[str], None]:
+    """Prints a line at once, on rank 0 alone."""
+    return lambda line: None if team.rank else print(printable(line), flush=True)
 
 
 def scored_line(result: Scored) -> str:
@@ -21,6 +29,11 @@ def scored_line(result: Scored) -> str:
         parts.insert(0, f"{reference.successes}/{reference.trials} in distribution")
     earlier = f" ({result.reused} episodes were played earlier)" if result.reused else ""
     return printable(f"{result.checkpoint.path}: {', '.join(parts)}{earlier}")
+
+
+def watched_line(watched: Watched) -> str:
+    best = f". The best so far, with {watched.monitor} {watched.value:.4g}" if watched.is_best else ""
+    return f"Step {watched.scored.checkpoint.step}, {scored_line(watched.scored)}{printable(best)}"
 
 
 def critical_line(field: str, drop: float, critical: CriticalValue) -> str:

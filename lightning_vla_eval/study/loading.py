@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from importlib import import_module
 from typing import Any
 
 import pytorch_lightning
@@ -11,13 +12,15 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from lightning_vla_eval.callback.evaluator import Evaluator
 from lightning_vla_eval.evaluation.isolation import kept_generators, seed_generators
-from lightning_vla_eval.evaluation.team import ALONE
+from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.policy.networks import networks_of
 from lightning_vla_eval.policy.protocol import Policy
 from lightning_vla_eval.study.checkpoints import Checkpoint, read_checkpoint
 from lightning_vla_eval.study.plan import Plan
 
 _CPU = torch.device("cpu")
+#: Where a module swaps its averaged weights in.
+_START_HOOKS = ("on_validation_start", "on_validation_epoch_start")
 
 
 class _PolicyModule(LightningModule):
@@ -32,49 +35,59 @@ class _PolicyModule(LightningModule):
 class Loader:
     """Holds one model at a time. A run's checkpoints share one module and one held-out set."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self) -> None:
         self._held: tuple[Checkpoint, Any, Evaluator] | None = None
 
-    def load(self, checkpoint: Checkpoint) -> Evaluator:
+    def load(self, plan: Plan, checkpoint: Checkpoint) -> Evaluator:
         """An evaluator of these weights, which lasts until the next call."""
         if self._held and self._held[0] == checkpoint:
             return self._held[2]
         with kept_generators(_CPU):
-            if self._held and self._held[0].run == checkpoint.run and self._plan.load is None:
+            if self._held and self._held[0].run == checkpoint.run and not plan.load and _is_reusable(self._held[1]):
                 _, module, evaluator = self._held
             else:
                 self._held = None  # frees the last model first
-                module, evaluator = self._build(checkpoint)
-            if self._plan.load is None:
+                module, evaluator = _build(plan, checkpoint)
+            if plan.load is None:
                 _restore(module, checkpoint)
-            # Where a module swaps its averaged weights in.
-            module.on_validation_start()
-            module.on_validation_epoch_start()
+            for hook in _START_HOOKS:
+                getattr(module, hook)()
         self._held = checkpoint, module, evaluator
         return evaluator
 
-    def _build(self, checkpoint: Checkpoint) -> tuple[Any, Evaluator]:
-        plan, config = self._plan, self._plan.configs[checkpoint]
-        # In LightningCLI's order, so that a random split holds out what it held out in training.
-        seed = next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0)
-        seed_generators(seed, _CPU)
-        module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
-        data = config.data and config.data.build()
-        settings = plan.settings(checkpoint)
-        trainer = _quiet_trainer(module, accelerator=plan.accelerator, **config.trainer)
-        _attach(trainer, module, data)
-        return module, Evaluator(settings, trainer, module, ALONE)
+
+def _is_reusable(module: Any) -> bool:
+    """What a start hook did cannot be undone: the end hooks expect a validation loop's outputs."""
+    return all(getattr(module, hook).__qualname__.startswith("ModelHooks.") for hook in _START_HOOKS)
 
 
-def _quiet_trainer(module: Any, **options: Any) -> Trainer:
-    """Without the lines on devices, which would come again for every run."""
+def _build(plan: Plan, checkpoint: Checkpoint) -> tuple[Any, Evaluator]:
+    config = plan.configs[checkpoint]
+    # In LightningCLI's order, so that a random split holds out what it held out in training.
+    seed = next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0)
+    seed_generators(seed, _CPU)
+    module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
+    data = config.data and config.data.build()
+    settings = plan.settings(checkpoint)
+    trainer = _own_trainer(module, plan, config.trainer)
+    _attach(trainer, module, data, plan.team)
+    return module, Evaluator(settings, trainer, module, plan.team)
+
+
+def _own_trainer(module: Any, plan: Plan, options: dict[str, Any]) -> Trainer:
+    """A Trainer of one device, which takes no notice of a launcher and prints nothing."""
     kind: Any = pytorch_lightning.Trainer if isinstance(module, pytorch_lightning.LightningModule) else Trainer
+    environment = import_module(kind.__module__.replace("trainer.trainer", "plugins.environments")).LightningEnvironment
+    devices: Any = 1
+    if plan.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() and plan.team.size > 1:
+        devices = [plan.team.local_rank % torch.cuda.device_count()]  # SLURM may show each task its own GPU alone
+        torch.cuda.set_device(devices[0])
     log = rank_zero_module.log
     level = log.level
     log.setLevel(logging.WARNING)
     try:
-        return kind(devices=1, logger=False, enable_checkpointing=False, **options)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": plan.team.rank == 0}
+        return kind(accelerator=plan.accelerator, devices=devices, plugins=[environment()], **quiet, **options)
     finally:
         log.setLevel(level)
 
@@ -87,14 +100,14 @@ def _as_module(loaded: Any) -> Any:
     return _PolicyModule(loaded)
 
 
-def _attach(trainer: Trainer, module: Any, data: Any) -> None:
+def _attach(trainer: Trainer, module: Any, data: Any, team: Team) -> None:
     """The start of ``fit``. Its stage is the one that the callback saw, and the only one that every module knows."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, datamodule=data)
     module.log = module.log_dict = lambda *_, **__: None  # no loop is running
     parts = [module] if data is None else [data, module]
-    for part in parts:
-        part.prepare_data()
+    preparing = [part for part in parts if not (team.local_rank if part.prepare_data_per_node else team.rank)]
+    team.gather(lambda: len([part.prepare_data() for part in preparing]))
     for part in parts:
         part.setup("fit")
     module.configure_model()

@@ -11,9 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from lightning_vla_eval._checks import check_count
 from lightning_vla_eval.analysis.runs import differences
 from lightning_vla_eval.callback.settings import Settings
 from lightning_vla_eval.evaluation import Rollouts
+from lightning_vla_eval.evaluation.team import ALONE, Team
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.sim.records import library_versions
 from lightning_vla_eval.study.checkpoints import Checkpoint, digest_of, find_checkpoints
@@ -31,6 +33,7 @@ class Plan:
         configs: each checkpoint's own, in the order of run and step.
         rollouts: None leaves them out.
         max_examples: None follows each config's callback.
+        team: the processes that share the work. Each must make the same calls.
     """
 
     configs: dict[Checkpoint, Config]
@@ -39,11 +42,44 @@ class Plan:
     load: Load | None = None
     max_examples: int | None = None
     accelerator: str = "auto"
+    team: Team = ALONE
 
     def playing(self, **changes: Any) -> "Plan":
         """With these fields of the rollouts changed. None leaves a field as it is."""
         given = {key: value for key, value in changes.items() if value is not None}
         return replace(self, rollouts=replace(self.required_rollouts(), **given)) if given else self
+
+    def narrowed(self, episodes: int | None, max_examples: int | None, **changes: Any) -> "Plan":
+        """As :meth:`playing`, but 0 ``episodes`` leave the rollouts out, and ``workers`` then mean nothing."""
+        check_count("max_examples", max_examples or 0, minimum=0)
+        plan = replace(self, max_examples=max_examples, rollouts=None if episodes == 0 else self.rollouts)
+        return plan.playing(episodes=episodes or None, **changes | ({} if plan.rollouts else {"workers": None}))
+
+    def as_in_training(self) -> "Plan":
+        """On the scenes that the config's callback plays, which are no test scenes unless it says so."""
+        if self.rollouts is None:
+            return self
+        own = next(iter(self.configs.values())).build_callback().settings.rollouts
+        if own is None or own.suite.name != self.rollouts.suite.name:
+            return self.playing(split="validation")
+        return self.playing(**{key: getattr(own, key) for key in ("split", "episodes", "conditions", "first_episode")})
+
+    def check_same_everywhere(self) -> None:
+        """Ranks with other files or libraries would pool episodes that do not belong together."""
+        if self.team.size == 1:
+            return
+        first, *others = self.team.gather(
+            lambda: (
+                {f"run {each.run}, step {each.step}": self.identity(each) for each in self.configs}
+                | {"episodes": self.rollouts and self.rollouts.episode_count}
+            )
+        )
+        for rank, other in enumerate(others, start=1):
+            if unlike := differences(first, other):
+                raise ValueError(
+                    f"Ranks 0 and {rank} were given different work: {next(iter(unlike.values()))[:300]}. "
+                    "Each needs the same files at the same paths, the same options and the same library versions."
+                )
 
     def required_rollouts(self) -> Rollouts:
         if self.rollouts is None:
@@ -100,6 +136,7 @@ def make_plan(
     suite: Suite | None = None,
     name: str | None = None,
     accelerator: str = "auto",
+    team: Team = ALONE,
 ) -> Plan:
     """Plan the suite's default episodes of every condition, on the test split.
 
@@ -110,7 +147,8 @@ def make_plan(
             is its import path.
         suite: in place of the one in the config's callback.
         name: which of the config's callbacks to follow.
-        accelerator: as for a Trainer. One device is used.
+        accelerator: as for a Trainer. Each process uses one device.
+        team: from :func:`launched_team`, to share the work between processes.
     """
     load = _imported(load) if isinstance(load, str) else load
     read = cache(lambda file: read_config(file.expanduser(), name))
@@ -132,7 +170,7 @@ def make_plan(
                 f"The configs of {first.path} and {checkpoint.path} ask for different rollouts: "
                 f"{'; '.join(unlike.values())}. Evaluate them apart, or give one --config for both."
             )
-    return Plan(configs, rollouts, callback.name, load, accelerator=accelerator)
+    return Plan(configs, rollouts, callback.name, load, accelerator=accelerator, team=team)
 
 
 def _imported(path: str) -> Load:

@@ -11,7 +11,7 @@ from lightning_vla_eval.analysis.selection import race
 from lightning_vla_eval.evaluation import RolloutRunner
 from lightning_vla_eval.sim import IN_DISTRIBUTION
 from lightning_vla_eval.study.checkpoints import Checkpoint
-from lightning_vla_eval.study.evaluate import check_output, evaluate_checkpoints
+from lightning_vla_eval.study.evaluate import evaluate_checkpoints, open_journals
 from lightning_vla_eval.study.journal import Journal
 from lightning_vla_eval.study.loading import Loader
 from lightning_vla_eval.study.plan import Plan
@@ -49,15 +49,13 @@ def select_checkpoint(plan: Plan, output: str | os.PathLike[str], budget: int = 
     """
     check_count("budget", budget)
     folder, plan = Path(output), replace(plan, max_examples=0).playing(split="test")
-    check_output(folder)
-    for checkpoint in plan.configs:
-        Journal(folder, plan, checkpoint)  # a refusal should come before the race
+    open_journals(plan, folder)  # a refusal should come before the race
     entrants = _race(plan, folder / "race", budget)
     winner = entrants[0].checkpoint
     (confirmed,) = evaluate_checkpoints(replace(plan, configs={winner: plan.configs[winner]}), folder)
     selection = Selection(entrants, factored_rows(confirmed.evaluation.episodes if confirmed.evaluation else ()))
     summary = {"winner": winner.path.resolve(), **asdict(selection)}
-    (folder / FILE_NAME).write_text(json.dumps(summary, indent=2, default=str) + "\n")
+    plan.team.lead(lambda: (folder / FILE_NAME).write_text(json.dumps(summary, indent=2, default=str) + "\n"))
     return selection
 
 
@@ -66,13 +64,13 @@ def _race(plan: Plan, folder: Path, budget: int) -> list[Entrant]:
     # Nobody plays more than half of what all play together.
     most = max(1, min(budget * len(candidates) // 2, budget * len(candidates) if held is None else held))
     plan = plan.playing(split="selection", conditions=[IN_DISTRIBUTION.name], episodes=most)
-    journals, loader = [Journal(folder, plan, checkpoint) for checkpoint in candidates], Loader(plan)
+    journals, loader = [Journal(folder, plan, checkpoint) for checkpoint in candidates], Loader()
     jobs = plan.required_rollouts().jobs()
 
     def first(scenes: int) -> list:
         return [job for job in jobs if job.scene.episode < scenes]
 
-    with RolloutRunner(plan.required_rollouts()) as runner:
+    with RolloutRunner(plan.required_rollouts(), plan.team) as runner:
 
         def score(candidate: int, scenes: int) -> float:
             if missing := journals[candidate].missing(first(scenes)):

@@ -3,11 +3,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from lightning_vla_eval import SamplerPolicy, run_rollouts
 from lightning_vla_eval.evaluation.padding import Padding
-from tests.toys import CHUNK, slider
+from tests.toys import CHUNK, Chaotic, slider
 
 QUIRKS = {
     "none": lambda place, size: 0,
@@ -36,14 +35,6 @@ def test_a_network_that_has_shown_no_quirk_is_called_once_on_the_next_power_of_t
         sizes.clear()
         padding(lambda rows: sizes.append(len(rows)) or np.array(rows), range(3), range(first, first + 3))
     assert sizes == [4]
-
-
-class Chaotic(nn.Linear):
-    """Its odd width makes a CPU's result depend on the row's place, and its sine shows the last bit."""
-
-    def forward(self, observation, noise):
-        inputs = torch.cat([observation["observation.state"], noise.flatten(1).repeat(1, 3)[:, :10]], dim=1)
-        return 0.4 + (1e7 * super().forward(inputs)).sin().view_as(noise)
 
 
 def test_a_real_network_plays_an_episode_the_same_alone_and_among_others():

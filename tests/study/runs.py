@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, random_split
 from lightning_vla_eval import SamplerPolicy
 from lightning_vla_eval.cli.main import main
 from tests.slider import Slider
-from tests.toys import CHUNK, Counter, Demos, Flow
+from tests.toys import CHUNK, Chaotic, Counter, Demos, Flow
 
 
 class Hooked(Flow):
@@ -102,6 +102,11 @@ def save_counter(path, count, step=1, **contents):
 def load_speed(path):
     speed = float((path / "speed.txt").read_text())
     return SamplerPolicy(lambda observation: torch.full((len(observation["observation.state"]), *CHUNK), speed))
+
+
+def load_chaotic(path):
+    torch.manual_seed(torch.load(path, weights_only=True)["global_step"])
+    return SamplerPolicy(Chaotic(13, 4), noise_shape=CHUNK)
 
 
 def load_counter(path):

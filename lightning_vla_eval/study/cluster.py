@@ -1,0 +1,48 @@
+"""Joins the processes that ``torchrun`` or ``srun`` started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
+
+from lightning_vla_eval.evaluation.team import ALONE, LostContact, Team
+
+#: How long a rank that is done waits for the slowest. One whose process has died is noticed at once.
+_LONGEST_WAIT = timedelta(hours=24)
+
+
+@contextmanager
+def launched_team() -> Iterator[Team]:
+    """All the processes of this launch, for ``make_plan(team=...)``. Without a launcher, this one alone."""
+    cluster = detect_cluster()
+    if cluster is None:
+        yield ALONE
+        return
+    os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+    # Gloo on GPUs too: only records pass between the ranks.
+    dist.init_process_group("gloo", rank=cluster.global_rank(), world_size=cluster.world_size(), timeout=_LONGEST_WAIT)
+    try:
+        yield Team.joined()
+    except LostContact as error:
+        raise LostContact(f"{error} Every episode that has ended is kept: repeat the command to go on.") from None
+    finally:
+        dist.destroy_process_group()
+
+
+def detect_cluster() -> ClusterEnvironment | None:
+    """What started this process as one of several."""
+    if TorchElasticEnvironment.detect():
+        return cluster if (cluster := TorchElasticEnvironment()).world_size() > 1 else None
+    # A batch script has its job's variables too, but only srun starts the other tasks.
+    is_script = os.environ.get("ENVIRONMENT") == "BATCH" or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1" if is_script else os.environ.get("SLURM_NTASKS", "1"))
+    return _AnyLayout() if int(tasks) > 1 else None
+
+
+class _AnyLayout(SLURMEnvironment):
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        """A Trainer needs equally many tasks on each node. An evaluation does not."""
