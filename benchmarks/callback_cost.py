@@ -50,7 +50,8 @@ def held_out_ratio(width, batch_size, data):
     loader = DataLoader(range(2048), batch_size, collate_fn=whole.collate_fn)
     timer = SideBySide(loader)
     callbacks = [VLAEvalCallback(dataloader=loader, num_samples=SAMPLES), timer]
-    Trainer(max_steps=5, val_check_interval=1, callbacks=callbacks, **QUIET).fit(MiniVLA(width=width), data)
+    schedule = {"max_steps": 15, "val_check_interval": 1, "check_val_every_n_epoch": None}
+    Trainer(callbacks=callbacks, **schedule, **QUIET).fit(MiniVLA(width=width), data)
     return median(timer.ratios)
 
 
@@ -68,7 +69,7 @@ class Alternates(Callback):
 
 def step_ratio(callback, data):
     timer = Alternates(callback)
-    trainer = Trainer(max_steps=1000, val_check_interval=10**6, check_val_every_n_epoch=None, **QUIET)
+    trainer = Trainer(max_steps=3000, val_check_interval=10**6, check_val_every_n_epoch=None, **QUIET)
     trainer.callbacks = [timer.callback, timer]
     trainer.fit(MiniVLA(), data)
     return median(timer.seconds[True]) / median(timer.seconds[False]), median(timer.seconds[False])

@@ -40,13 +40,20 @@ def measure(draws, size):
     return seconds | {"numba": seconds["numba"] * BATCH / rows}
 
 
-torch.manual_seed(0)
-ratios = {pair: [] for pair in itertools.product(("cdist", "numba"), ("function", "class"))}
-print(f"{'S':>4} {'D':>5} {'ms':>8}", *(f"{theirs}/{ours}".rjust(15) for theirs, ours in ratios))
-for draws, size in itertools.product((4, 8, 16, 64, 256), (14, 112, 350, 1600)):
-    seconds = measure(draws, size)
-    for theirs, ours in ratios:
-        ratios[theirs, ours].append(seconds[theirs] / seconds[ours])
-    print(f"{draws:4} {size:5} {1e3 * seconds['function']:8.2f}", *(f"{each[-1]:15.2f}" for each in ratios.values()))
-for name, summary in (("geometric mean", geometric_mean), ("worst", min)):
-    print(f"{name:19}", *(f"{summary(each):15.2f}" for each in ratios.values()))
+def main():
+    torch.manual_seed(0)
+    ratios = {pair: [] for pair in itertools.product(("cdist", "numba"), ("function", "class"))}
+    print(f"{'S':>4} {'D':>5} {'ms':>8}", *(f"{theirs}/{ours}".rjust(15) for theirs, ours in ratios))
+    for draws, size in itertools.product((4, 8, 16, 64, 256), (14, 112, 350, 1600)):
+        seconds = measure(draws, size)
+        for theirs, ours in ratios:
+            ratios[theirs, ours].append(seconds[theirs] / seconds[ours])
+        print(
+            f"{draws:4} {size:5} {1e3 * seconds['function']:8.2f}", *(f"{each[-1]:15.2f}" for each in ratios.values())
+        )
+    for name, summary in (("geometric mean", geometric_mean), ("worst", min)):
+        print(f"{name:19}", *(f"{summary(each):15.2f}" for each in ratios.values()))
+
+
+if __name__ == "__main__":
+    main()

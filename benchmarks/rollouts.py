@@ -7,16 +7,19 @@ import argparse
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache, partial
 
 import gymnasium
 import mujoco
 import numpy as np
 import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from loky import cpu_count
 from timing import fastest
 
-from lightning_vla_eval import RolloutRunner, Rollouts, SamplerPolicy
+from lightning_vla_eval import RolloutRunner, Rollouts, SamplerPolicy, run_rollouts
 from lightning_vla_eval.minivla import MiniVLA
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.suites import Tabletop
@@ -149,34 +152,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", help="of MiniVLA(), as the demo saves it")
     parser.add_argument("--episodes", type=int, default=30, help="for each of the 11 conditions")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     policy, rollouts = load_policy(options.checkpoint), Rollouts(SUITE, episodes=options.episodes, split="test")
     jobs, cores, successes = rollouts.jobs(), cpu_count(), {}
-
-    def measure(name, play):
-        play(jobs[:32])
-        seconds = fastest({name: lambda: successes.update({name: play(jobs)})}, rounds=2)[name]
-        print(f"{name:24} {seconds:6.2f} s  {successes[name]} successes", flush=True)
-        return seconds
-
-    with RolloutRunner(rollouts) as runner:
-        ours = measure("ours", lambda part: sum(e.outcome == "success" for e in runner.run(policy, jobs=part).episodes))
+    with ExitStack() as stack:
+        runner = stack.enter_context(RolloutRunner(rollouts))
+        pool = stack.enter_context(ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")))
+        plays = {"ours": lambda part: sum(e.outcome == "success" for e in runner.run(policy, jobs=part).episodes)}
+        for kind, count in ((SyncVectorEnv, 32), (SyncVectorEnv, 110), (AsyncVectorEnv, 16)):
+            envs = kind([GymTabletop] * count)
+            plays[f"{kind.__name__} x {count}"] = partial(with_vector_envs, stack.enter_context(closing(envs)), policy)
+        plays["process pool"] = lambda part: sum(pool.map(partial(one_episode, options.checkpoint), part))
+        for play in plays.values():
+            play(jobs[:32])
+        cases = {name: lambda name=name: successes.update({name: plays[name](jobs)}) for name in plays}
+        floors = []
+        seconds = fastest(cases | {"floor": lambda: floors.append(floor_seconds(policy, jobs))}, options.rounds)
         warm_start = first_call_seconds(runner)
-    vector = []
-    for kind, count in (
-        (gymnasium.vector.SyncVectorEnv, 32),
-        (gymnasium.vector.SyncVectorEnv, 110),
-        (gymnasium.vector.AsyncVectorEnv, 16),
-    ):
-        envs = kind([GymTabletop] * count)
-        vector.append(measure(f"{kind.__name__} x {count}", partial(with_vector_envs, envs, policy)))
-        envs.close()
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
-        pooled = measure("process pool", lambda part: sum(pool.map(partial(one_episode, options.checkpoint), part)))
-    floor = floor_seconds(policy, jobs) / cores
-    print(f"{len(jobs)} episodes on {cores} cores: {60 * len(jobs) / ours:,.0f} a minute")
-    print(f"vector envs / ours {min(vector) / ours:.2f}, process pool / ours {pooled / ours:.2f}")
-    print(f"ours / floor {ours / floor:.2f}, start of a later evaluation {warm_start:.3f} s")
+    for name in plays:
+        print(f"{name:24} {seconds[name]:6.2f} s  {seconds[name] / seconds['ours']:5.2f}x  {successes[name]} successes")
+    print(f"{'floor':24} {min(floors) / cores:6.2f} s  ours / floor {seconds['ours'] * cores / min(floors):.2f}")
+    print(f"start of a later evaluation: {warm_start:.3f} s")
+    start = time.perf_counter()
+    count = len(run_rollouts(policy, replace(rollouts, episodes=300), progress=False))
+    print(f"{count:,} episodes on {cores} cores, from a cold start: {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":

@@ -99,6 +99,10 @@ class Evaluator:
             if self.runner and with_rollouts:
                 results.rollouts = self.runner.run(policy, placement, self._progress)
                 results.rollout_seconds = time.perf_counter() - start - results.held_out_seconds
+        # Every key must be the same on all ranks, and only the clocks differ.
+        results.held_out_seconds, results.rollout_seconds = self.team.lead(
+            lambda: (results.held_out_seconds, results.rollout_seconds)
+        )
         return results
 
     @contextmanager

@@ -27,7 +27,7 @@ from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.protocol import Policy
 
-_TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FLATTERED = "so the val/ scores will look better than they are. Hold out whole episodes, as split_by_episode does."
 
 
@@ -110,25 +110,23 @@ class HeldOutPart:
         """Take a batch through the hooks that a validation batch passes."""
         if isinstance(batch, Example) and self._settings.unpack is None:
             batch = dict(vars(batch))  # Lightning moves no frozen dataclass
-        uncast = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-        batch = self._trainer.precision_plugin.convert_input(batch)
-        batch = self._module._on_before_batch_transfer(batch, dataloader_idx=loader)
-        if not self._can_stay(batch):
+        movable = [leaf for _, leaf in leaves(batch) if hasattr(leaf, "to")]
+        batch, device = self._trainer.precision_plugin.convert_input(batch), self._trainer.strategy.root_device
+        # Lightning's transfer looks at each string of a batch, which takes long even where nothing moves.
+        if not self._has_stock_hooks or any(getattr(leaf, "device", None) != device for leaf in movable):
+            batch = self._module._on_before_batch_transfer(batch, dataloader_idx=loader)
             batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
         example = (self._settings.unpack or default_unpack)(batch)
         if not isinstance(example, Example):
             raise TypeError(f"unpack must return an Example(observation, actions), got {type(example).__name__}.")
-        return replace(example, actions=_before_rounding(example.actions, uncast))
+        target = _before_rounding(example.actions, [leaf for leaf in movable if isinstance(leaf, Tensor)])
+        return example if target is example.actions else replace(example, actions=target)
 
-    def _can_stay(self, batch: Any) -> bool:
-        """Whether a transfer would change nothing. Lightning's looks at each string of a batch, which takes long."""
+    @cached_property
+    def _has_stock_hooks(self) -> bool:
         owners = self._module, getattr(self._trainer, "datamodule", None) or self._module
         hooks = (getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
-        are_stock = all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
-        device = self._trainer.strategy.root_device
-        return are_stock and all(
-            leaf.device == device if isinstance(leaf, Tensor) else not hasattr(leaf, "to") for _, leaf in leaves(batch)
-        )
+        return all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
 
     def _look_over(self, result: HeldOutResult) -> None:
         if result.scores["sample_spread"] == 0:
@@ -154,7 +152,8 @@ def _before_rounding(actions: Tensor, uncast: list[Tensor]) -> Tensor:
     """The target as the data holds it. ``bf16-true`` rounds the whole batch, and 2048 +/- 3 would become 2048."""
     target = actions
     for original in reversed(uncast):
-        if original.element_size() > actions.element_size() and original.shape == actions.shape:
+        is_alike = original.shape == actions.shape and original.is_floating_point()
+        if is_alike and original.element_size() > actions.element_size():
             wide = original.to(actions.device, torch.float32, non_blocking=actions.is_cuda)
             # Chosen on the device, so that the host need not wait for it.
             target = wide.where(wide.to(actions.dtype).isclose(actions, 0, 0, equal_nan=True).all(), target)

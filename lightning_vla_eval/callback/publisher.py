@@ -67,18 +67,27 @@ class Publisher:
             episodes, suite = results.rollouts.episodes, self._runner.rollouts.suite
             values |= rollout_values(episodes, suite) | {"rollout/seconds": results.rollout_seconds}
             worst_cases = worst_case_values(episodes, suite) if values["rollout/errors"] else {}
-        monitored = monitored_keys(self._trainer) if self._trainer.state.fn == "fit" else set()
-        for key, value in values.items():
-            name = self._prefix + key
-            if value is None or (name in monitored and key in worst_cases):
-                # The curve keeps errors out of the rate. A monitor must not: they could lift a checkpoint to the top.
-                self._trainer.callback_metrics[name] = self._tensor(worst_cases[key])
-                if value is not None:
-                    for logger in self._trainer.loggers:
-                        logger.log_metrics({name: value}, self._step)
-            else:
-                # The ranks agree on all but the seconds, and a maximum changes no bit.
-                self._module.log(name, self._tensor(value), reduce_fx="max", sync_dist=True, batch_size=1)
+        trainer, is_fit = self._trainer, self._trainer.state.fn == "fit"
+        # The curve keeps errors out of the rate. A monitor must not: they could lift a checkpoint to the top.
+        monitored = monitored_keys(trainer) if is_fit else set()
+        shown = self._tensors({key: value for key, value in values.items() if value is not None})
+        judged = self._tensors(
+            {key: each for key, each in worst_cases.items() if values[key] is None or self._prefix + key in monitored}
+        )
+        # The Trainer's properties would reduce the module's own metrics, before its hook has added to them.
+        stores = trainer._logger_connector
+        if is_fit:
+            # Past `self.log`, which takes 0.4 ms and a collective for each of up to hundreds of keys.
+            stores._callback_metrics.update(shown)
+            stores._logged_metrics.update(shown)
+            numbers = dict(zip(shown, torch.stack(list(shown.values())).tolist(), strict=True)) if shown else {}
+            for logger in trainer.loggers if shown else ():
+                logger.log_metrics(numbers | {"epoch": trainer.current_epoch}, self._step)
+                logger.save()
+        else:  # `validate` returns only what went through it
+            for name, value in shown.items():
+                self._module.log(name, value, reduce_fx="max", sync_dist=True, batch_size=1)
+        stores._callback_metrics.update(judged)
         return {self._prefix + key for key in values}
 
     def store(self, scores: HeldOutScores | None = None, evaluation: Evaluation | None = None) -> None:
@@ -123,5 +132,6 @@ class Publisher:
             self._warned_of_contraction = True
             warnings.warn(finding, stacklevel=2)
 
-    def _tensor(self, value: float) -> torch.Tensor:
-        return torch.tensor(value, dtype=torch.float32, device=self._module.device)
+    def _tensors(self, values: dict[str, float]) -> dict[str, torch.Tensor]:
+        joined = torch.tensor(list(values.values()), dtype=torch.float32, device=self._module.device)
+        return {self._prefix + key: value.clone() for key, value in zip(values, joined, strict=True)}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,8 @@ _CONSTANTS = (str, bool, int, float, type(None))
 
 def _children(node: Any) -> dict[Any, Any] | None:
     """A container's members by key, or None for a leaf. A list of strings, one for each row, is a leaf."""
+    if isinstance(node, Tensor):  # most are, and the other checks are slow
+        return None
     if isinstance(node, Mapping):
         return dict(node)
     if isinstance(node, list | tuple) and not _is_text_column(node):
@@ -22,7 +25,7 @@ def _children(node: Any) -> dict[Any, Any] | None:
 
 
 def _is_text_column(node: Any) -> bool:
-    return isinstance(node, list | tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+    return isinstance(node, list | tuple) and len(node) > 0 and all(map(isinstance, node, repeat(str)))
 
 
 def leaves(batch: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -89,11 +92,11 @@ def take_rows(batch: Any, rows: list[int]) -> Any:
 def repeat_rows(batch: Any, times: int) -> Any:
     """Each row of a batch that has a ``row_count``, ``times`` times running."""
 
-    def repeat(leaf: Any) -> Any:
+    def repeat_leaf(leaf: Any) -> Any:
         if not _is_column(leaf):
             return leaf
         if isinstance(leaf, Tensor):
             return leaf.repeat_interleave(times, dim=0)
         return [item for item in leaf for _ in range(times)]
 
-    return map_leaves(repeat, batch)
+    return map_leaves(repeat_leaf, batch)
