@@ -1,3 +1,7 @@
+from graphlib import TopologicalSorter
+
+import pytest
+
 from tests.toys import run_python
 
 
@@ -17,3 +21,9 @@ from lightning_vla_eval import *
 assert state() == before
 """
     run_python("-c", source)
+
+
+def test_no_two_modules_import_each_other_even_for_their_types():
+    graph = pytest.importorskip("grimp").build_graph("lightning_vla_eval", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports) > 100  # it raises on a cycle

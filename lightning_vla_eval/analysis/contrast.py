@@ -70,19 +70,18 @@ def _counted(side: Sequence[Tally], baseline: Sequence[Tally]) -> Contrast:
 
 
 def _matched(side: Sequence[Tally], baseline: Sequence[Tally], tests: int) -> Contrast:
-    keys = list(dict.fromkeys(key for tally in baseline for key in tally.played or ()))
-    wins = np.stack([_wins(side, keys), _wins(baseline, keys)])
-    changes = wins[0] - wins[1]
-    pairs, lost, gained = (found.sum(axis=1) for found in (~np.isnan(changes), changes < 0, changes > 0))
+    found = [one.against(other) for one, other in zip(side, baseline, strict=True)]
     seeds = [
-        SeedContrast((up - down) / count, count, down, up, mcnemar(down, up)) if count else SeedContrast(pairs=0)
-        for count, down, up in zip(pairs.tolist(), lost.tolist(), gained.tolist(), strict=True)
+        SeedContrast(each.gap, *each, p=mcnemar(each.lost, each.gained)) if each.pairs else SeedContrast(pairs=0)
+        for each in found
     ]
     gap = mean_of(seed.gap for seed in seeds)
     if gap is None:
         return Contrast(seeds)
-    detectable = detectable_gap(int(pairs.min()), tests, flips=float((np.minimum(lost, gained) / pairs).mean()))
-    return Contrast(seeds, gap, *matched_interval(wins), detectable)
+    flips = float(np.mean([min(each.lost, each.gained) / each.pairs for each in found]))
+    keys = list(dict.fromkeys(key for tally in baseline for key in tally.played or ()))
+    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]))
+    return Contrast(seeds, gap, *interval, detectable_gap(min(each.pairs for each in found), tests, flips))
 
 
 def _wins(tallies: Sequence[Tally], keys: Sequence[tuple[str, int]]) -> np.ndarray:

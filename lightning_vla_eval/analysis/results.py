@@ -3,12 +3,25 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from lightning_vla_eval.analysis.factored import row_order
-from lightning_vla_eval.sim import Episode
+from lightning_vla_eval.analysis.intervals import wilson_interval
+from lightning_vla_eval.sim import AXES, IN_DISTRIBUTION, Episode
 
 #: A training seed, or the name that stands in for one.
 Seed = int | str
+
+
+class Pairs(NamedTuple):
+    """The episodes that ran without error on two sides; those that only the baseline won; and only the other side."""
+
+    pairs: int
+    lost: int
+    gained: int
+
+    @property
+    def gap(self) -> float | None:
+        return (self.gained - self.lost) / self.pairs if self.pairs else None
 
 
 @dataclass(frozen=True)
@@ -32,9 +45,27 @@ class Tally:
     def rate(self) -> float | None:
         return self.successes / self.episodes if self.episodes else None
 
+    def interval(self) -> tuple[float | None, float | None]:
+        """The rate's 95% Wilson bounds."""
+        return wilson_interval(self.successes, self.episodes) if self.episodes else (None, None)
+
+    def against(self, baseline: "Tally") -> Pairs:
+        theirs = baseline.played or {}
+        changes = Counter(
+            (episode.outcome == "success") - (theirs[key].outcome == "success")
+            for key, episode in (self.played or {}).items()
+            if key in theirs
+        )
+        return Pairs(changes.total(), changes[-1], changes[1])
+
 
 #: For each condition, the reference first, its tallies in the order of the seeds.
 Results = dict[str, list[Tally]]
+
+
+def row_order(condition: str, axis: str) -> tuple[bool, int, str, str]:
+    """A sort key for tables: the reference, then by axis, then by name."""
+    return condition != IN_DISTRIBUTION.name, AXES.index(axis) if axis in AXES else len(AXES), axis, condition
 
 
 def tally_episodes(episodes: Iterable[Episode], seed: Seed) -> list[Tally]:
@@ -47,8 +78,8 @@ def tally_episodes(episodes: Iterable[Episode], seed: Seed) -> list[Tally]:
         group = groups[condition, axis]
         ends = Counter(episode.outcome for episode in group)
         played = {(episode.task, episode.episode): episode for episode in group if episode.outcome != "error"}
-        if len(played) + ends["error"] != len(group):
-            raise ValueError(f"An episode of {condition} stands twice in one evaluation of seed {seed}.")
+        if len({episode.order for episode in group}) != len(group):
+            raise ValueError(f"An episode of {condition} stands twice: these are several evaluations, not one.")
         tallies.append(
             Tally(condition, axis, seed, ends["success"], len(played), ends["error"], ends["timeout"], played)
         )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_vla_eval.analysis.contrast import Contrast, SeedContrast, contrasts
-from lightning_vla_eval.analysis.intervals import wilson_interval
 from lightning_vla_eval.analysis.results import Results, Seed, Tally, mean_of
 
 
@@ -57,8 +56,7 @@ def summarise(results: Results) -> list[ConditionSummary]:
 
 
 def seed_rate(tally: Tally) -> SeedRate:
-    low, high = wilson_interval(tally.successes, tally.episodes) if tally.episodes else (None, None)
-    return SeedRate(tally.seed, tally.successes, tally.episodes, tally.errors, tally.rate, low, high)
+    return SeedRate(tally.seed, tally.successes, tally.episodes, tally.errors, tally.rate, *tally.interval())
 
 
 def _timeout_share(tallies: Sequence[Tally]) -> float | None:

@@ -22,7 +22,7 @@ from lightning_vla_eval.evaluation.held_out import HeldOutResult
 from lightning_vla_eval.evaluation.isolation import eval_mode, kept_generators
 from lightning_vla_eval.evaluation.mismatch import observation_mismatches
 from lightning_vla_eval.evaluation.placement import Placement
-from lightning_vla_eval.evaluation.runner import RolloutResult
+from lightning_vla_eval.evaluation.rollout_result import RolloutResult
 from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.policy.networks import dtype_of, networks_of
 from lightning_vla_eval.policy.protocol import Policy, check_policy

@@ -10,12 +10,12 @@ from rich.console import Console
 
 from lightning_vla_eval.analysis.choice import Choice
 from lightning_vla_eval.analysis.sweep import check_drop
+from lightning_vla_eval.cli.lines import critical_line, scored_line, speaker
 from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.text_formats import print_report
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study import Sweep, evaluate_checkpoints, launched_team, make_plan
-from lightning_vla_eval.study.lines import critical_line, scored_line, speaker
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from rich.console import Console
 
+from lightning_vla_eval.cli.lines import race_table, speaker
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.factored_table import terminal_table
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Suite
 from lightning_vla_eval.study import launched_team, make_plan, select_checkpoint
-from lightning_vla_eval.study.lines import race_table, speaker
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
 

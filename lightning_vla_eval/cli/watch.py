@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_vla_eval._checks import check_count
+from lightning_vla_eval.cli.lines import watched_line
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study import Plan, make_plan, watch_run
@@ -11,7 +12,6 @@ from lightning_vla_eval.study.board import log_folder
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.config import saved_config
 from lightning_vla_eval.study.ledger import Ledger
-from lightning_vla_eval.study.lines import watched_line
 from lightning_vla_eval.study.watch import BEST_NAME
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 

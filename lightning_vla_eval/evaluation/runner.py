@@ -1,11 +1,9 @@
 """Plays a policy on a suite, with workers that stay warm between evaluations."""
 
-import json
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -21,6 +19,7 @@ from lightning_vla_eval.evaluation.padding import Padding
 from lightning_vla_eval.evaluation.placement import Placement
 from lightning_vla_eval.evaluation.pool import WorkerPool
 from lightning_vla_eval.evaluation.progress import Progress, no_progress, progress_bar
+from lightning_vla_eval.evaluation.rollout_result import RolloutResult, describe
 from lightning_vla_eval.evaluation.rollouts import Rollouts
 from lightning_vla_eval.evaluation.schedule import Play, Slot, share, two_lanes
 from lightning_vla_eval.evaluation.team import ALONE, Team
@@ -30,25 +29,6 @@ from lightning_vla_eval.sim.messages import ActionSpace, Ended, Film, Job, Repla
 from lightning_vla_eval.sim.worker import SimulatorError
 
 _PROBE_CHUNKS = 3
-
-
-@dataclass
-class RolloutResult:
-    """One evaluation.
-
-    Attributes:
-        episodes: sorted by condition, task and episode.
-        protocol: the settings that ran, with every default filled in.
-        failures: each condition's first failed episode, and what it takes to play it again.
-    """
-
-    episodes: list[Episode] = field(default_factory=list)
-    protocol: dict[str, Any] = field(default_factory=dict)
-    failures: dict[str, tuple[Episode, Replay]] = field(default_factory=dict)
-
-    def offer_failure(self, episode: Episode, replay: Replay) -> None:
-        if episode.condition not in self.failures or episode.order < self.failures[episode.condition][0].order:
-            self.failures[episode.condition] = episode, replay
 
 
 class RolloutRunner:
@@ -104,11 +84,8 @@ class RolloutRunner:
         own = self._jobs if jobs is None else share(jobs, self._team.rank, self._team.size)
         where = placement or Placement.of(policy)
         parts = self._team.gather(lambda: self._run_share(policy, where, progress, own, on_episode))
-        episodes = sorted((episode for part in parts for episode in part.episodes), key=lambda episode: episode.order)
-        result = RolloutResult(episodes, parts[0].protocol)
-        for part in parts:
-            for failure in part.failures.values():
-                result.offer_failure(*failure)
+        result = RolloutResult.joined(parts)
+        episodes = result.episodes
         if self._team.rank == 0 and (errors := [episode for episode in episodes if episode.outcome == "error"]):
             warnings.warn(
                 f"The simulator broke twice in {len(errors)} of {len(episodes)} episodes, which are left out of the "
@@ -169,7 +146,8 @@ class RolloutRunner:
                 if episode.outcome in ("timeout", "failure"):
                     result.offer_failure(episode, Replay(play.job, np.concatenate(play.chunks)))
                 advance(1)
-        result.protocol = self._protocol(actor)
+        ran = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
+        result.protocol = describe(self.rollouts, ran | {"workers": self._pool.processes}, self._timeout)
         return result
 
     def _play(self, jobs: Sequence[Job], act: Callable[[list[Play]], np.ndarray], history: int) -> Iterator[Finished]:
@@ -246,26 +224,6 @@ class RolloutRunner:
             max_steps=int(start.max_steps),
             **vars(end),
         )
-
-    def _protocol(self, actor: Actor) -> dict[str, Any]:
-        rollouts = self.rollouts
-        return {
-            "suite": rollouts.suite.name,
-            "split": rollouts.split,
-            "seed": int(rollouts.seed),
-            "episodes": int(rollouts.episode_count),
-            "execute": int(actor.execute),
-            "history": int(actor.history),
-            "max_batch": int(self._max_batch),
-            "workers": int(self._pool.processes),
-            "timeout": float(self._timeout),
-            # As it will be read back. A NumPy value or a path would otherwise stop the records from being written.
-            "settings": json.loads(json.dumps(rollouts.suite.protocol(), default=_as_json)),
-        }
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def run_rollouts(

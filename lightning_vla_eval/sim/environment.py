@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_vla_eval.sim.condition import Condition
 from lightning_vla_eval.sim.scene import Scene
-from lightning_vla_eval.sim.suite import Condition
 
 Observation = dict[str, np.ndarray]
 IMAGE_PREFIX = "observation.images."

@@ -1,33 +1,12 @@
 """A benchmark: its tasks, its conditions and its defaults."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_vla_eval._checks import check_name
-
-if TYPE_CHECKING:
-    from lightning_vla_eval.sim.environment import Environment
-
-# The order of rows in a table. A suite may name further axes.
-AXES = ("none", "language", "object", "spatial", "initial state", "camera", "lighting", "embodiment")
-
-
-@dataclass(frozen=True)
-class Condition:
-    """One change to the reference set-up, along one axis. Subclass it to carry the change's values."""
-
-    name: str
-    axis: str
-
-    def __post_init__(self) -> None:
-        check_name("A condition's name", self.name)
-
-
-IN_DISTRIBUTION = Condition("in_distribution", "none")
+from lightning_vla_eval.sim.condition import IN_DISTRIBUTION, Condition
+from lightning_vla_eval.sim.environment import Environment
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_vla_eval.analysis.runs import differences
 from lightning_vla_eval.evaluation import RolloutRunner
 from lightning_vla_eval.evaluation.progress import no_progress, progress_bar
-from lightning_vla_eval.evaluation.runner import RolloutResult
+from lightning_vla_eval.evaluation.rollout_result import RolloutResult
 from lightning_vla_eval.sim import Episode
 from lightning_vla_eval.sim.files import append_line
 from lightning_vla_eval.sim.messages import Job

@@ -1,10 +1,8 @@
 """Which checkpoints to score, how to build each one's policy, and what they all play."""
 
-import inspect
 import json
 import os
 import pkgutil
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,9 +15,9 @@ from lightning_vla_eval.callback.settings import Settings
 from lightning_vla_eval.evaluation import Rollouts
 from lightning_vla_eval.evaluation.team import ALONE, Team
 from lightning_vla_eval.sim import Suite
-from lightning_vla_eval.sim.records import library_versions
 from lightning_vla_eval.study.checkpoints import Checkpoint, digest_of, find_checkpoints
 from lightning_vla_eval.study.config import Config, read_config, saved_config
+from lightning_vla_eval.study.identity import identity_of, protocol_of
 
 #: From a checkpoint's path to a LightningModule, or to a Policy.
 Load = Callable[[Path], Any]
@@ -96,31 +94,7 @@ class Plan:
 
     def identity(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """All that is known to decide a checkpoint's results, but for the number of episodes, as JSON values."""
-        config = self.configs[checkpoint]
-        model, data, callback = (
-            part.described if part else {} for part in (config.model, config.data, config.callback)
-        )
-        options = dict(callback.get("init_args", {}))
-        # As written, too: a suite may leave arguments out of its protocol.
-        options["rollouts"] = {key: (options.get("rollouts") or {}).get(key) for key in ("suite", "prepare")}
-        code = [
-            self.load,
-            model.get("class_path"),
-            data.get("class_path"),
-            options.get("policy"),
-            options.get("unpack"),
-        ]
-        identity = {
-            "the checkpoint's digest": checkpoint.digest,
-            "model": model,
-            "data": data,
-            "callback": options,
-            "trainer": config.trainer,
-            "max_examples": self.max_examples,
-            "code": [_source(each) for each in code if each],
-            "versions": library_versions(),
-        }
-        return json.loads(json.dumps(identity | _protocol(self.rollouts), default=str))
+        return identity_of(checkpoint, self.configs[checkpoint], self.rollouts, self.load, self.max_examples)
 
     def default_folder(self, command: str) -> Path:
         """The same for the same work, so that a repeated command goes on and any other starts afresh."""
@@ -165,7 +139,7 @@ def make_plan(
     (first, callback), *others = ((each, configs[each].build_callback()) for each in first_users.values())
     rollouts = _for_publishing(callback.settings.rollouts, suite)
     for checkpoint, other in others:
-        if unlike := differences(_protocol(rollouts), _protocol(_for_publishing(other.settings.rollouts, suite))):
+        if unlike := differences(protocol_of(rollouts), protocol_of(_for_publishing(other.settings.rollouts, suite))):
             raise ValueError(
                 f"The configs of {first.path} and {checkpoint.path} ask for different rollouts: "
                 f"{'; '.join(unlike.values())}. Evaluate them apart, or give one --config for both."
@@ -189,30 +163,3 @@ def _for_publishing(during_training: Rollouts | None, suite: Suite | None) -> Ro
         return None if suite is None else Rollouts(suite, split="test")
     suite = suite or during_training.suite
     return replace(during_training, suite=suite, episodes=None, conditions=None, split="test", first_episode=0)
-
-
-def _protocol(rollouts: Rollouts | None) -> dict[str, Any]:
-    if rollouts is None:
-        return {}
-    suite = rollouts.suite
-    return {
-        "suite": _source(type(suite)),
-        "the suite's settings": suite.protocol(),
-        "tasks": [task.name for task in suite.tasks],
-        "conditions": rollouts.condition_names,
-        "the conditions' digest": digest_of(_without_addresses(each).encode() for each in suite.conditions),
-        "prepare": rollouts.prepare and _source(rollouts.prepare),
-    } | {key: getattr(rollouts, key) for key in ("split", "seed", "execute", "max_batch")}
-
-
-def _without_addresses(value: object) -> str:
-    return re.sub(r" at 0x\w+", "", repr(value))
-
-
-def _source(code: Any) -> str:
-    """A function's or class's name with a digest of its file, so that mending it voids its results."""
-    code = code["class_path"] if isinstance(code, dict) else code
-    code = pkgutil.resolve_name(code) if isinstance(code, str) else code
-    code = code if hasattr(code, "__qualname__") else type(code)
-    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")
-    return f"{code.__qualname__} {digest_of([file.read_bytes()]) if file.is_file() else ''}"

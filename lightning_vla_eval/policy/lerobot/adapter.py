@@ -58,6 +58,7 @@ class LeRobotPolicy:
 
     def reset(self) -> None:
         self._policy.reset()
+        self._inputs.checked.clear()
 
     def read_inputs(self, observation: Mapping[str, Any]) -> dict[str, Tensor]:
         """The features that the policy reads, in one form whether they come from a data set or a rollout."""

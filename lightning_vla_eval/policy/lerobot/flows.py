@@ -66,6 +66,8 @@ def _flow(
 
 
 def _beta_quantile(quantile: Tensor, alpha: float, beta: float, scale: float, offset: float) -> Tensor:
+    if beta == 1:  # LeRobot's default, for which the host need not wait for the device
+        return quantile ** (1 / alpha) * scale + offset
     from scipy.special import betaincinv
 
     return torch.from_numpy(betaincinv(alpha, beta, quantile.cpu().numpy())).to(quantile) * scale + offset

@@ -32,6 +32,8 @@ class Inputs:
             for key in config.input_features
             if key not in absent_cameras and ".empty_camera_" not in key
         }
+        #: The cameras whose range has been looked at. On a GPU that makes the host wait, so it is done once.
+        self.checked: set[str] = set()
         self.history = 1 - min([0, *(min(times) for times in self._times.values())])
 
     def read(self, batch: Any) -> dict[str, Tensor]:
@@ -41,7 +43,7 @@ class Inputs:
         for key in self._times:
             name = self._name_in(batch, key)
             values = self._at_times(key, name, batch[name], is_from_data_set=f"{name}_is_pad" in batch)
-            features[name] = _pixels(name, values) if key in self._cameras else widened(values)
+            features[name] = self._pixels(name, values) if key in self._cameras else widened(values)
         return features
 
     def padding(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -56,6 +58,16 @@ class Inputs:
                 windows = [batch[each] for key, each in names.items() if batch[each].ndim > self._ranks[key]]
                 masks[f"{name}_is_pad"] = _leading_repeats(windows, self.history)[:, [time - 1 for time in past]]
         return masks
+
+    def _pixels(self, name: str, images: Tensor) -> Tensor:
+        if images.shape[-3] > 4:
+            raise ValueError(f"Expected {name!r} with its channels first, (B, 3, H, W), got {tuple(images.shape)}.")
+        if images.dtype == torch.uint8:
+            return images.to(torch.float32) / 255
+        if images.shape[-3] == 3 and (images.is_cpu or name not in self.checked):  # one channel is depth, in metres
+            _check_range(name, images)
+            self.checked.add(name)
+        return widened(images)
 
     def _name_in(self, batch: Mapping[str, Any], key: str) -> str:
         raw = self._raw_names.get(key, key)
@@ -123,16 +135,10 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
 
 
-def _pixels(name: str, images: Tensor) -> Tensor:
-    if images.shape[-3] > 4:
-        raise ValueError(f"Expected {name!r} with its channels first, (B, 3, H, W), got {tuple(images.shape)}.")
-    if images.dtype == torch.uint8:
-        return images.to(torch.float32) / 255
-    if images.shape[-3] == 3:  # one channel is depth, in metres
-        low, high = (bound.item() for bound in torch.aminmax(images))
-        if low < -_PIXEL_SLACK or high > 1 + _PIXEL_SLACK:
-            raise ValueError(
-                f"Expected {name!r} as uint8 or as floats in [0, 1], got values in [{low:.3g}, {high:.3g}]. "
-                "LeRobotPolicy takes raw images, and runs the preprocessor itself."
-            )
-    return widened(images)
+def _check_range(name: str, images: Tensor) -> None:
+    low, high = (bound.item() for bound in torch.aminmax(images))
+    if low < -_PIXEL_SLACK or high > 1 + _PIXEL_SLACK:
+        raise ValueError(
+            f"Expected {name!r} as uint8 or as floats in [0, 1], got values in [{low:.3g}, {high:.3g}]. "
+            "LeRobotPolicy takes raw images, and runs the preprocessor itself."
+        )

@@ -1,8 +1,6 @@
 """A Gymnasium env, as the runner drives it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 import gymnasium
 import numpy as np
@@ -12,10 +10,8 @@ from lightning_vla_eval.sim.environment import IMAGE_PREFIX
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.instance import Instance
 from lightning_vla_eval.suites.gym.observations import convert, text_in
+from lightning_vla_eval.suites.gym.setup import GymSetup
 from lightning_vla_eval.suites.gym.steps import Step, reported_success
-
-if TYPE_CHECKING:
-    from lightning_vla_eval.suites.gym.suite import GymSuite
 
 
 class GymEnvironment(Environment):
@@ -26,7 +22,7 @@ class GymEnvironment(Environment):
         verdict: whether the env reported success at that step, or None where it said nothing.
     """
 
-    def __init__(self, suite: GymSuite) -> None:
+    def __init__(self, suite: GymSetup) -> None:
         self._suite = suite
         self._instance: Instance | None = None
         self.last_step: Step | None = None

@@ -1,14 +1,12 @@
 """One built env, kept apart from the others in its process: they share global generators and GL state."""
 
-from __future__ import annotations
-
 import gc
 import os
 import warnings
 import weakref
 from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -19,11 +17,9 @@ from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.display import gl_variables, is_left_to_us
 from lightning_vla_eval.suites.gym.parts import gymnasium_renderer, mujoco_data
 from lightning_vla_eval.suites.gym.registry import register_missing
+from lightning_vla_eval.suites.gym.setup import GymSetup
 from lightning_vla_eval.suites.gym.steps import Step
 from lightning_vla_eval.suites.variables import environment
-
-if TYPE_CHECKING:
-    from lightning_vla_eval.suites.gym.suite import GymSuite
 
 
 class Instance:
@@ -34,7 +30,7 @@ class Instance:
         draws: whether it has made an image, and so may hold a GL context.
     """
 
-    def __init__(self, suite: GymSuite, condition: GymCondition) -> None:
+    def __init__(self, suite: GymSetup, condition: GymCondition) -> None:
         self.condition, self.draws = condition, False
         self.data: Any = None
         self._renderer: Any = None
@@ -101,7 +97,7 @@ class Instance:
             viewer.make_context_current()
 
 
-def _build(suite: GymSuite, condition: GymCondition) -> gymnasium.Env:
+def _build(suite: GymSetup, condition: GymCondition) -> gymnasium.Env:
     def make() -> Any:
         seed_globals(0)
         return suite.factory(**deepcopy(dict(condition.kwargs)))

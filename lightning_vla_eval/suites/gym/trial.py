@@ -1,9 +1,6 @@
 """Tries a suite out before any episode counts: a fault found later would pass for a broken simulator."""
 
-from __future__ import annotations
-
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,12 +9,10 @@ from lightning_vla_eval.sim.environment import IMAGE_PREFIX
 from lightning_vla_eval.sim.messages import ActionSpace
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.environment import GymEnvironment
-
-if TYPE_CHECKING:
-    from lightning_vla_eval.suites.gym.suite import GymSuite
+from lightning_vla_eval.suites.gym.setup import GymSetup
 
 
-def try_out(suite: GymSuite) -> ActionSpace:
+def try_out(suite: GymSetup) -> ActionSpace:
     """The reference's actions, provided that each condition can be built, has its shapes and reports on success."""
     reference = None
     for condition in suite.conditions:
@@ -38,7 +33,7 @@ def try_out(suite: GymSuite) -> ActionSpace:
     return actions
 
 
-def _try_condition(suite: GymSuite, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
+def _try_condition(suite: GymSetup, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
     start = env.reset(Scene(0, "validation", suite.tasks[0].name, 0), condition)
     shapes = {key: value.shape for key, value in env.observe().items()}
     if condition.needs_images and not any(key.startswith(IMAGE_PREFIX) for key in shapes):

@@ -1,10 +1,8 @@
 """LIBERO's simulator."""
 
-from __future__ import annotations
-
 import gc
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -18,11 +16,9 @@ from lightning_vla_eval.suites.libero.install import import_environments
 from lightning_vla_eval.suites.libero.language import reword
 from lightning_vla_eval.suites.libero.protocols import ORIENTATIONS
 from lightning_vla_eval.suites.libero.readings import Progress, robot_state, true_state
+from lightning_vla_eval.suites.libero.setup import LiberoSetup
 from lightning_vla_eval.suites.libero.world import World
 from lightning_vla_eval.suites.mujoco_changes import Appearance
-
-if TYPE_CHECKING:
-    from lightning_vla_eval.suites.libero.suite import Libero
 
 
 @dataclass
@@ -44,7 +40,7 @@ class LiberoEnvironment(Environment):
     action_high = np.ones(7)
     control_rate = 20.0
 
-    def __init__(self, suite: Libero, display: Display) -> None:
+    def __init__(self, suite: LiberoSetup, display: Display) -> None:
         self._suite, self._display = suite, display
         self._tasks = {task.name: task for task in suite.tasks}
         self._loaded: dict[str, _Loaded] = {}

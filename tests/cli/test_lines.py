@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from lightning_vla_eval.callback.keys import held_out_key
+from lightning_vla_eval.cli.lines import scored_line
 from lightning_vla_eval.study import Scored
 from lightning_vla_eval.study.checkpoints import Checkpoint
-from lightning_vla_eval.study.lines import scored_line
 
 
 def test_each_loader_s_score_is_shown_under_the_callback_s_key():
