@@ -45,3 +45,6 @@ bench: setup
 	$(BIN)/python benchmarks/energy.py
 	$(BIN)/python benchmarks/callback_cost.py
 	$(BIN)/python benchmarks/rollouts.py $(firstword $(wildcard runs/demo/*/checkpoints/*.ckpt))
+	$(BIN)/python benchmarks/watch_cost.py
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/report_scale.py

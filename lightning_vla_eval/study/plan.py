@@ -83,7 +83,7 @@ class Plan:
         if self.rollouts is None:
             raise ValueError(
                 "There is no simulator to play in. Give the config's VLAEvalCallback rollouts, or name a suite, "
-                "as in --suite lightning_vla_eval.suites.Tabletop"
+                "as in --suite Tabletop"
             )
         return self.rollouts
 
