@@ -13,6 +13,8 @@ from lightning_vla_eval.analysis.results import Seed, listed
 from lightning_vla_eval.analysis.score_records import HeldOutScores, read_scores
 from lightning_vla_eval.sim import Evaluation, Outcome, read_records, records
 
+#: Marks a folder that `watch` writes.
+WATCHER_FILE = "watch.json"
 #: Settings of a protocol that do not change what is measured.
 _INCIDENTAL = ("workers", "timeout", "max_batch", "episodes")
 _EVALUATION_TYPES: dict[str, Any] = {
@@ -62,6 +64,11 @@ def record_files(path: Path) -> list[Path]:
         beside = path.with_name(score_records.FILE_NAME)
         return [path, beside] if path.name == records.FILE_NAME and beside.exists() else [path]
     files = [file for name in (records.FILE_NAME, score_records.FILE_NAME) for file in path.rglob(name)]
+    # A watcher's records may be of fewer episodes or examples than those that training left beside its folder.
+    repeats = [
+        file for file in files if file.with_name(WATCHER_FILE).exists() and file.parent.parent / file.name in files
+    ]
+    files = [file for file in files if file not in repeats]
     if not files:
         raise ValueError(
             f"{path} holds no {records.FILE_NAME} and no {score_records.FILE_NAME}, at any depth. "

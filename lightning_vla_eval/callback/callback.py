@@ -184,7 +184,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         run = self._run
         if run is None or run.results is None or trainer.sanity_checking:
             return
-        run.fresh_keys = run.publisher.log(run.results)
+        run.fresh_keys = run.publisher.log(run.results, self._patches(trainer))
         # Each call of validate() stands alone: it may score other weights at the same step.
         identity = self._state["run"] if trainer.state.fn == "fit" else new_run_id()
         stamp = identity, self.name, self._step(trainer, run), self._state["training_seed"]

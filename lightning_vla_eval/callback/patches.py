@@ -33,6 +33,16 @@ class Patches:
 
         self.set(module, hook, once)
 
+    def before_next(self, owner: object, method: str, change: Callable[[Any], Any]) -> None:
+        """Pass the one argument of the method's next call through ``change``."""
+        before, call = vars(owner).get(method, _ABSENT), getattr(owner, method)
+
+        def once(argument: Any) -> Any:
+            _put_back(owner, method, before)
+            return call(change(argument))
+
+        self.set(owner, method, once)
+
     def undo(self) -> None:
         while self._originals:
             (_, name), (owner, original) = self._originals.popitem()

@@ -15,7 +15,7 @@ from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores
 from lightning_vla_eval.callback.evaluator import Results
 from lightning_vla_eval.callback.keys import held_out_key, rollout_values, worst_case_values
 from lightning_vla_eval.callback.monitors import monitored_keys
-from lightning_vla_eval.callback.patches import is_a
+from lightning_vla_eval.callback.patches import Patches, is_a
 from lightning_vla_eval.callback.tensorboard import Panels, add_wilson_bands
 from lightning_vla_eval.evaluation import RolloutRunner
 from lightning_vla_eval.report.clips import episode_gif, save_clip
@@ -57,7 +57,7 @@ class Publisher:
         loggers: list[Any] = self._trainer.loggers if self._trainer.is_global_zero else []
         return [logger.experiment for logger in loggers if is_a(logger, "TensorBoardLogger")]
 
-    def log(self, results: Results) -> set[str]:
+    def log(self, results: Results, patches: Patches) -> set[str]:
         """Log the keys, and return their names."""
         values: dict[str, float | None] = {**results.scores}
         worst_cases: dict[str, float] = {}
@@ -80,10 +80,7 @@ class Publisher:
             # Past `self.log`, which takes 0.4 ms and a collective for each of up to hundreds of keys.
             stores._callback_metrics.update(shown)
             stores._logged_metrics.update(shown)
-            numbers = dict(zip(shown, torch.stack(list(shown.values())).tolist(), strict=True)) if shown else {}
-            for logger in trainer.loggers if shown else ():
-                logger.log_metrics(numbers | {"epoch": trainer.current_epoch}, self._step)
-                logger.save()
+            patches.before_next(stores, "log_eval_end_metrics", lambda metrics: {**metrics, **shown})
         else:  # `validate` returns only what went through it
             for name, value in shown.items():
                 self._module.log(name, value, reduce_fx="max", sync_dist=True, batch_size=1)

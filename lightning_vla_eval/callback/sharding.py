@@ -1,9 +1,10 @@
-"""Lets a policy call a model under FSDP. A root gathers its weights in ``forward``, which a policy may bypass."""
+"""Lets a policy call a model under FSDP. A unit gathers its weights in ``forward``, which a policy may bypass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_vla_eval.callback.patches import Patches, is_a
 from lightning_vla_eval.evaluation.placement import Placement
 
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
+_STAND_IN = "_evaluation_pass"
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -25,12 +27,12 @@ def fitted_to_shards(placement: Placement, model: nn.Module) -> Iterator[Placeme
     if not is_sharded(model):
         yield placement
         return
-    roots = list(_roots(model))
-    dtype = next(filter(None, map(_compute_dtype, roots)), None)
+    units = list(_units(model))
+    dtype = next(filter(None, map(_compute_dtype, units)), None)
 
     def with_weights(model_calls: Callable[[], Any]) -> Any:
-        for root in roots:
-            model_calls = partial(_inside_forward, root, model_calls)
+        for unit in reversed(units):
+            model_calls = partial(_gathered, unit, model_calls)
         with _default_dtype(dtype):
             return model_calls()
 
@@ -40,34 +42,54 @@ def fitted_to_shards(placement: Placement, model: nn.Module) -> Iterator[Placeme
             part.reshard()  # type: ignore[operator]  # a root keeps its weights for a backward pass
 
 
-def _roots(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost sharded modules, but for the blocks in a list: those are called, and gather for themselves."""
+def _units(module: nn.Module, is_outermost: bool = True) -> Iterator[nn.Module]:
+    """The sharded modules whose other methods a policy may call, outermost first.
+
+    The blocks in a list and torch's own layers are called, and gather for themselves.
+    """
     if is_a(module, _FSDP1, _FSDP2):
-        yield module
-    elif not isinstance(module, nn.ModuleList | nn.Sequential):
+        inner = module.module if is_a(module, _FSDP1) else module
+        kind = next(parent for parent in type(inner).__mro__ if "fsdp" not in parent.__module__.split("."))
+        if is_outermost or not kind.__module__.startswith("torch.nn."):
+            yield module
+        is_outermost = False
+    if not isinstance(module, nn.ModuleList | nn.Sequential):
         for child in module.children():
-            yield from _roots(child)
+            yield from _units(child, is_outermost)
 
 
-def _inside_forward(root: Any, model_calls: Callable[[], Any]) -> Any:
-    """Call the root, and have that run ``model_calls`` in place of its ``forward``."""
+def _gathered(unit: Any, model_calls: Callable[[], Any]) -> Any:
+    """Have FSDP take ``model_calls`` for the unit's forward pass. Its real one may be called inside."""
     patches, results = Patches(), []
 
-    def forward(*_: Any) -> None:
+    def stand_in(*_: Any) -> None:
         patches.undo()
-        results.append(model_calls())  # not returned, as FSDP would cast it
+        with ExitStack() as stack:
+            # Or the real pass would free the weights as it ends.
+            if is_a(unit, _FSDP1):
+                patches.set(unit, "forward", unit.module)
+            else:
+                stack.enter_context(unit.register_forward_hook(lambda *_: unit.unshard()))
+            results.append(model_calls())  # not returned, as FSDP would cast it
 
-    patches.set(root.module if is_a(root, _FSDP1) else root, "forward", forward)
     try:
-        root(torch.empty(0))
+        if is_a(unit, _FSDP1):
+            patches.set(unit.module, "_call_impl", stand_in)  # below the user's hooks, which expect an output
+            unit.forward(torch.empty(0))
+        else:
+            patches.set(unit, _STAND_IN, stand_in)
+            # From where this torch keeps FSDPModule: it has moved between versions.
+            home = next(parent.__module__ for parent in type(unit).__mro__ if parent.__name__ == _FSDP2)
+            import_module(home).register_fsdp_forward_method(unit, _STAND_IN)
+            getattr(unit, _STAND_IN)(torch.empty(0))
     finally:
         patches.undo()
     return results[0]
 
 
-def _compute_dtype(root: Any) -> torch.dtype | None:
+def _compute_dtype(unit: Any) -> torch.dtype | None:
     """What FSDP's own mixed precision casts the gathered weights to."""
-    return (root.mixed_precision if is_a(root, _FSDP1) else root._get_fsdp_state()._mp_policy).param_dtype
+    return (unit.mixed_precision if is_a(unit, _FSDP1) else unit._get_fsdp_state()._mp_policy).param_dtype
 
 
 @contextmanager

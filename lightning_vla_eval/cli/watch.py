@@ -1,18 +1,19 @@
 """``lightning-vla-eval watch``."""
 
-from contextlib import suppress
+import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from lightning_vla_eval._checks import check_count
 from lightning_vla_eval.cli.lines import watched_line
+from lightning_vla_eval.evaluation.isolation import torch_threads
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study import Plan, make_plan, watch_run
 from lightning_vla_eval.study.board import log_folder
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.config import saved_config
-from lightning_vla_eval.study.ledger import Ledger
-from lightning_vla_eval.study.watch import BEST_NAME
+from lightning_vla_eval.study.ledger import BEST_NAME, Ledger
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
 
@@ -37,7 +38,7 @@ def watch(
 
     Args:
         run: the folder that training logs to, such as lightning_logs/version_0. It need not exist yet.
-        config: the file that fit takes; by default the config.yaml that the run saved.
+        config: the file that fit takes; by default the config.yaml that the run saved, or with --load none.
         checkpoints: the folder where they appear, if it is not under the run's.
         output: the folder for the records and best.ckpt; by default watch, in the run's folder.
         monitor: the key that picks the best; by default rollout/score, or without a simulator val/energy_score.
@@ -65,12 +66,18 @@ def watch(
         plan = make_plan([checkpoint], file, load=load, suite=suite, name=name, accelerator=accelerator)
         return plan.as_in_training().narrowed(episodes, max_examples, conditions=conditions, workers=workers)
 
-    print(printable(f"Watching {source}{'' if source.exists() else ', which is not there yet'}"), flush=True)
+    print(
+        printable(f"Watching for .ckpt files in {source}{'' if source.exists() else ', which is not there yet'}"),
+        flush=True,
+    )
     options: dict = {"monitor": monitor, "patience": patience, "backlog": backlog}
-    with suppress(KeyboardInterrupt):
+    # Beside a training job, torch's threads would spin while they wait for each other's turn on a core.
+    threads = nullcontext() if "OMP_NUM_THREADS" in os.environ else torch_threads(1)
+    with suppress(KeyboardInterrupt), threads:
         for watched in watch_run(root, plan_for, checkpoints=source, output=folder, **options):
             print(watched_line(watched), flush=True)
     if best := Ledger.read(folder).best:
-        print(printable(f"Best checkpoint, from step {best['step']}: {folder / BEST_NAME}"))
+        where = folder / BEST_NAME if (folder / BEST_NAME).exists() else f"{folder / BEST_NAME} has been removed"
+        print(printable(f"Best checkpoint by {best['monitor']}, from step {best['step']}: {where}"))
     else:
         print("No checkpoint has a score yet.")

@@ -24,7 +24,7 @@ class Placement:
         dtype: what floating inputs are cast to, or None to leave them.
         forward: entered around model calls, and around nothing else: autocast, for one.
         networks: put in eval mode during an evaluation.
-        with_weights: for a sharded model, runs a function with the weights of its root gathered.
+        with_weights: for a sharded model, runs a function with the weights of its outer modules gathered.
     """
 
     device: torch.device

@@ -56,7 +56,6 @@ class RolloutRunner:
         self._axes = {condition.name: condition.axis for condition in suite.conditions}
         self._suites = {task.name: task.suite or suite.name for task in suite.tasks}
         self._warned_of_range = False
-        self._paddings: dict[object, Padding] = {}
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -183,7 +182,8 @@ class RolloutRunner:
         self, policy: Policy, placement: Placement, inspect: Callable[[Any], None] | None = None
     ) -> Iterator[tuple[Actor, Callable[[list[Play]], np.ndarray]]]:
         check_policy(policy)
-        actor = Actor(policy, self.rollouts, placement, inspect, self._padding(placement))
+        padding = Padding(self._full_batch) if placement.networks and self._full_batch > 1 else None
+        actor = Actor(policy, self.rollouts, placement, inspect, padding)
 
         def act(plays: list[Play]) -> np.ndarray:
             space = cast(ActionSpace, self._pool.action_space)
@@ -201,13 +201,6 @@ class RolloutRunner:
             in_step(actor.infer, self._team, placement) as infer,
         ):
             yield actor, act
-
-    def _padding(self, placement: Placement) -> Padding | None:
-        """What has been learnt of a network's kernels holds for all its checkpoints."""
-        weights = [(each.shape, each.dtype) for network in placement.networks for each in network.parameters()]
-        if not weights or self._full_batch == 1:
-            return None
-        return self._paddings.setdefault((placement.device, *weights), Padding(self._full_batch))
 
     def _episode(self, play: Play, end: Ended | SimulatorError) -> Episode:
         job, start = play.job, play.start

@@ -3,16 +3,18 @@
 import hashlib
 import os
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from lightning_vla_eval.analysis.runs import WATCHER_FILE
 from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
-from lightning_vla_eval.study.ledger import FILE_NAME as LEDGER_NAME
+from lightning_vla_eval.study.ledger import BEST_NAME, Ledger
 
 _STEP = re.compile(r"(?:step|iter|checkpoint|ckpt)[=_-]?(\d+)|(?<=/)(\d{3,})(?=/|\.\w+$|$)")
 _SEED = re.compile(r"seed[=_-]?(\d+)")
@@ -24,13 +26,21 @@ class UnreadableCheckpoint(ValueError):
     """A file that is damaged, or is no Lightning checkpoint of plain weights."""
 
 
+class Identity(NamedTuple):
+    """``is_stamped`` where the callback recorded the run."""
+
+    run: str
+    step: int
+    training_seed: int | None
+    is_stamped: bool
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """One set of weights on disk. ``run``, ``step`` and ``training_seed`` are as in ``Evaluation``.
 
     Attributes:
         digest: of the file, or of the files in the folder.
-        is_stamped: whether the callback recorded the run. Otherwise the path stands in.
     """
 
     path: Path
@@ -38,7 +48,6 @@ class Checkpoint:
     run: str
     step: int
     training_seed: int | None
-    is_stamped: bool = False
 
 
 def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, any_format: bool) -> list[Checkpoint]:
@@ -80,23 +89,26 @@ def read_checkpoint(path: Path, glance: bool = False) -> dict[str, Any]:
     return contents
 
 
-def named_as_checkpoints(top: Path) -> Iterator[Path]:
-    """Every ``*.ckpt`` under a folder, but for the copies in a watcher's folder further down."""
+def named_as_checkpoints(top: Path, with_best: bool = False) -> Iterator[Path]:
+    """Every ``*.ckpt`` under a folder. Of a watcher's copies, at most the best."""
     for folder, subfolders, files in os.walk(top):
+        if WATCHER_FILE in files:
+            subfolders.clear()
+            files = [name for name in files if with_best and name == BEST_NAME]
         yield from (Path(folder, name) for name in (*files, *subfolders) if name.endswith(".ckpt"))
-        subfolders[:] = [name for name in subfolders if not Path(folder, name, LEDGER_NAME).exists()]
-
-
-def step_of(path: Path) -> int:
-    """The step in a checkpoint, or else in its name."""
-    named = [int(each[1] or each[2]) for each in _STEP.finditer(f"/{path.name}")]
-    return _contents(path, any_format=True).get("global_step", named[-1] if named else 0)
 
 
 def weights_digest(path: Path) -> str | None:
     """Of a Lightning checkpoint's ``state_dict`` alone. None for any other file."""
     state = _contents(path, any_format=True).get("state_dict")
     return None if state is None else digest_of(_tensor_bytes(each) for pair in leaves(state) for each in pair)
+
+
+def refuse_if_cut_short(path: Path) -> None:
+    """For any loading function: a zip archive without its end, as a killed ``torch.save`` leaves it."""
+    with path.open("rb") as file:
+        if b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file):
+            raise UnreadableCheckpoint(f"{path} is damaged: it was not written to its end")
 
 
 def refuse_if_sharded(folder: Path) -> None:
@@ -118,7 +130,7 @@ def digest_of(chunks: Iterable[bytes]) -> str:
 def _files(path: Path, any_format: bool) -> list[Path]:
     if not path.exists():
         raise ValueError(f"There is no checkpoint or folder at {path}.")
-    named = sorted(named_as_checkpoints(path))
+    named = sorted(named_as_checkpoints(path, with_best=True))
     inside = [file for file in named if file.is_file()]
     for folder in () if any_format or inside else (path, *named):
         refuse_if_sharded(folder)
@@ -128,9 +140,17 @@ def _files(path: Path, any_format: bool) -> list[Path]:
 
 
 def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
+    is_best = path.name == BEST_NAME and path.with_name(WATCHER_FILE).exists()
+    best = Ledger.read(path.parent).best if is_best else None
+    origin = path.parent / best["origin"] if best else path
+    return Checkpoint(path, digest_of(_bytes(path)), *identify(path, origin, name, any_format)[:3])
+
+
+def identify(path: Path, origin: Path, name: str | None = None, any_format: bool = True) -> Identity:
+    """What the contents say of a checkpoint, or else the path that it was first saved at."""
     contents = _contents(path, any_format)
     # The end of the path alone: further up, a number is a job's or a date.
-    *above, _ = parts = path.resolve().parts
+    *above, _ = parts = origin.resolve().parts
     head, tail = "/".join(above[:-2]), "/".join(["", *parts[-3:]])
     # A bare number may as well be a seed.
     steps = [each for each in _STEP.finditer(tail) if each[1] or contents.get("global_step") in (None, int(each[2]))]
@@ -142,9 +162,7 @@ def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
     run = digest_of([f"{head}{folder}/{re.sub(r'[_.-]', '', _PROGRESS.sub('', file_name))}".encode()])
     seeds = _SEED.findall(tail)
     state = _callback_state(contents, name)
-    return Checkpoint(
-        path,
-        digest_of(_bytes(path)),
+    return Identity(
         state.get("run", run),
         contents.get("global_step", int(step[1] or step[2]) if step else 0),
         state.get("training_seed", int(seeds[-1]) if seeds else None),

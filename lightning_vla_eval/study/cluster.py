@@ -39,7 +39,7 @@ def detect_cluster() -> ClusterEnvironment | None:
     # A batch script has its job's variables too, but only srun starts the other tasks.
     is_script = os.environ.get("ENVIRONMENT") == "BATCH" or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1" if is_script else os.environ.get("SLURM_NTASKS", "1"))
-    return _AnyLayout() if int(tasks) > 1 else None
+    return _AnyLayout() if int(tasks) > 1 and "SLURM_PROCID" in os.environ else None
 
 
 class _AnyLayout(SLURMEnvironment):

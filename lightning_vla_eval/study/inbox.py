@@ -7,9 +7,10 @@ import time
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from lightning_vla_eval.study.checkpoints import digest_of, named_as_checkpoints, refuse_if_sharded, step_of
+from lightning_vla_eval.study.checkpoints import digest_of, identify, named_as_checkpoints, refuse_if_sharded
 
 #: A file that is no whole archive and has stood still for this long is not being written.
 _SETTLED_SECONDS = 30.0
@@ -18,7 +19,7 @@ _SETTLED_SECONDS = 30.0
 class Inbox:
     """A folder of copies that wait for their turn. In a ``with`` block, a thread fills it while others are evaluated.
 
-    A copy's name stands for one version of one file, and ends in that file's name.
+    A copy's name stands for one version of one file.
 
     Args:
         source: where ``.ckpt`` files appear, at any depth.
@@ -30,6 +31,8 @@ class Inbox:
         self._source, self._folder, self._backlog, self._poll = source, folder, backlog, poll
         self._known = {*handled, *(copy.name for copy in folder.glob("*.ckpt"))}
         self._steps: dict[str, int] = {}
+        #: The checkpoints for which there was no room.
+        self._left: dict[str, Path] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_collecting, daemon=True)
 
@@ -43,11 +46,12 @@ class Inbox:
         self._thread.join()
 
     def next(self) -> Path | None:
-        """The copy with the lowest step. It stays until the caller moves or deletes it."""
+        """The copy with the lowest step. It stays until it is removed."""
         with self._lock:
             if not any(self._folder.glob("*.ckpt")):
                 self._collect()
-            return min(self._folder.glob("*.ckpt"), key=lambda copy: self._order(copy, copy.name), default=None)
+            copies = self._folder.glob("*.ckpt")
+            return min(copies, key=lambda copy: self._order(copy.name, copy, self.origin(copy)), default=None)
 
     def _keep_collecting(self) -> None:
         while not self._is_over.wait(self._poll):
@@ -57,26 +61,44 @@ class Inbox:
                 except (OSError, ValueError) as error:  # next() raises it, once the waiting copies are done
                     warnings.warn(f"A checkpoint could not be copied: {error}", stacklevel=1)
 
+    def origin(self, copy: Path) -> Path:
+        return self._source / os.fsdecode(copy.with_suffix(".origin").read_bytes())
+
+    def remove(self, copy: Path) -> None:
+        copy.unlink(missing_ok=True)
+        copy.with_suffix(".origin").unlink(missing_ok=True)
+
     def _collect(self) -> None:
-        new = [(file, name) for file in self._files() if (name := self._name(file)) and name not in self._known]
+        new = {name: file for file in self._files() if (name := self._name(file)) and name not in self._known}
+        for name in self._left.keys() - new.keys():
+            warnings.warn(
+                f"{self._left[name]} was deleted or replaced while the backlog was full, and gets no score. "
+                "Raise --backlog, play fewer episodes, or have the Trainer keep more.",
+                stacklevel=1,
+            )
         room = max(0, self._backlog - len(list(self._folder.glob("*.ckpt"))))
-        whole = [(file, name) for file, name in new if _is_whole(file)] if room else []
-        for file, name in sorted(whole, key=lambda each: self._order(*each))[:room]:
-            draft = self._folder / "copy.draft"
-            try:
-                with file.open("rb") as stream, draft.open("wb") as copy:
-                    before = _version(os.fstat(stream.fileno()))
-                    shutil.copyfileobj(stream, copy, 1 << 22)
-                    is_intact = before == _version(os.fstat(stream.fileno()))
-                    os.fsync(copy.fileno())
+        whole = [name for name, file in new.items() if name in self._left or _is_whole(file)]
+        whole.sort(key=lambda name: self._order(name, new[name], new[name]))
+        self._left = {name: new[name] for name in whole[room:]}
+        for name in whole[:room]:
+            with suppress(FileNotFoundError):
+                self._copy(new[name], name)
+
+    def _copy(self, file: Path, name: str) -> None:
+        draft = self._folder / "copy.draft"
+        try:
+            with file.open("rb") as stream, draft.open("wb") as copy:
+                shutil.copyfileobj(stream, copy, 1 << 22)
                 # An open file outlives its deletion, but not a write in place.
-                if is_intact and name == self._name(file, before):
-                    draft.replace(self._folder / name)
-                    self._known.add(name)
-            except FileNotFoundError:
-                pass
-            finally:
-                draft.unlink(missing_ok=True)
+                if name != self._name(file, os.fstat(stream.fileno())):
+                    return
+                copy.flush()
+                os.fsync(copy.fileno())
+            (self._folder / name).with_suffix(".origin").write_bytes(os.fsencode(file.relative_to(self._source)))
+            draft.replace(self._folder / name)
+            self._known.add(name)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _files(self) -> Iterator[Path]:
         for path in named_as_checkpoints(self._source):
@@ -84,22 +106,19 @@ class Inbox:
             if path.is_file():
                 yield path
 
-    def _name(self, file: Path, version: str | None = None) -> str | None:
+    def _name(self, file: Path, status: os.stat_result | None = None) -> str | None:
         try:
-            identity = f"{file.relative_to(self._source)} {version or _version(file.stat())}"
+            status = status or file.stat()
         except FileNotFoundError:
             return None
-        return f"{digest_of([os.fsencode(identity)])}_{file.name}"
+        version = f"{file.relative_to(self._source)} {status.st_size} {status.st_mtime_ns}"
+        return f"{digest_of([os.fsencode(version)])}_{file.name[-100:]}"
 
-    def _order(self, file: Path, name: str) -> tuple[int, str]:
+    def _order(self, name: str, file: Path, origin: Path) -> tuple[int, str]:
         """TensorBoard drops a curve's later points when an earlier step follows them."""
         if name not in self._steps:
-            self._steps[name] = step_of(file)
+            self._steps[name] = identify(file, origin).step
         return self._steps[name], name
-
-
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _is_whole(file: Path) -> bool:

@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightning_vla_eval.analysis.runs import WATCHER_FILE
 from lightning_vla_eval.sim.files import replacing
+from lightning_vla_eval.sim.records import new_run_id
 
 FORMAT_VERSION = 1
-FILE_NAME = "watch.json"
+BEST_NAME = "best.ckpt"
 
 
 @dataclass
@@ -17,14 +19,14 @@ class Ledger:
     """The default is a watcher that has done nothing.
 
     Attributes:
-        run: the id in the records.
+        run: the id in the records, for checkpoints that hold none.
         settings: what must stay the same for two scores to be compared.
-        best: the ``step``, ``value`` and ``copy`` of the best checkpoint.
+        best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy`` and ``origin``, seen from this folder.
         handled: the names of the inbox's copies that are done with.
-        weights: for each step that has been scored, a digest of its weights.
+        weights: for each run and step that has been scored, a digest of its weights.
     """
 
-    run: str | None = None
+    run: str = field(default_factory=new_run_id)
     settings: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
     handled: list[str] = field(default_factory=list)
@@ -32,7 +34,7 @@ class Ledger:
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
-        path = folder / FILE_NAME
+        path = folder / WATCHER_FILE
         if not path.exists():
             return cls()
         try:
@@ -44,13 +46,13 @@ class Ledger:
             raise ValueError(f"{path} cannot be read ({error}). Give another --output to start anew.") from None
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / FILE_NAME) as file:
+        with replacing(folder / WATCHER_FILE) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
-    def offer(self, step: int, value: float, copy: str, mode: str) -> bool:
+    def offer(self, value: float, mode: str, **details: Any) -> bool:
         """Make this the best if it is. A tie keeps the earlier one, as ``ModelCheckpoint`` does."""
         sign = 1 if mode == "max" else -1
         if not math.isfinite(value) or (self.best and sign * value <= sign * self.best["value"]):
             return False
-        self.best = {"step": step, "value": value, "copy": copy}
+        self.best = {"value": value, **details}
         return True

@@ -4,7 +4,6 @@ import json
 import os
 import time
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -16,16 +15,19 @@ from lightning_vla_eval._checks import check_choice, check_count
 from lightning_vla_eval.analysis.runs import differences
 from lightning_vla_eval.callback.keys import Mode, rollout_modes, rollout_values, worst_case_values
 from lightning_vla_eval.evaluation import RolloutRunner
-from lightning_vla_eval.sim.records import new_run_id
 from lightning_vla_eval.study.board import Board, log_folder
-from lightning_vla_eval.study.checkpoints import UnreadableCheckpoint, weights_digest
+from lightning_vla_eval.study.checkpoints import (
+    Checkpoint,
+    UnreadableCheckpoint,
+    identify,
+    refuse_if_cut_short,
+    weights_digest,
+)
 from lightning_vla_eval.study.evaluate import Recorder, Scored, check_output
 from lightning_vla_eval.study.inbox import Inbox
 from lightning_vla_eval.study.journal import Journal
-from lightning_vla_eval.study.ledger import Ledger
+from lightning_vla_eval.study.ledger import BEST_NAME, Ledger
 from lightning_vla_eval.study.plan import Plan
-
-BEST_NAME = "best.ckpt"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ def watch_run(
             if copy is None:
                 time.sleep(poll)
                 continue
-            if watched := watcher.handle(copy):
+            watched = watcher.handle(copy, inbox.origin(copy))
+            inbox.remove(copy)
+            if watched:
                 yield watched
             deadline = _deadline(patience)
 
@@ -115,38 +119,37 @@ class _Watcher:
     ) -> None:
         self._run, self._folder, self._plan_for, self._monitor, self._stack = run, folder, plan_for, monitor, stack
         self.ledger = Ledger.read(folder)
-        self.ledger.write(folder)  # which keeps every inbox out of this folder
+        if monitor and self.ledger.best and monitor != self.ledger.best["monitor"]:
+            self._check_unchanged((self.ledger.settings or {}) | {"monitor": monitor})
+        self.ledger.write(folder)  # it holds the run's id, and keeps every inbox out of this folder
         self._tools: tuple[Recorder, Board] | None = None
 
-    def handle(self, copy: Path) -> Watched | None:
+    def handle(self, copy: Path, origin: Path) -> Watched | None:
+        """Any other error than an unreadable file is the set-up's fault, so the copy waits for a mended one."""
         watched, ledger = None, self.ledger
         if copy.name not in ledger.handled:
             try:
-                watched = self._evaluate(copy)
-            except Exception as error:
-                is_archive = zipfile.is_zipfile(copy)
-                if is_archive and not (isinstance(error, UnreadableCheckpoint) and ledger.weights):
-                    raise  # the set-up's fault, so the copy waits for a mended one
-                warnings.warn(f"{_original_name(copy)} is damaged, and is passed over: {error}", stacklevel=2)
+                watched = self._evaluate(copy, origin)
+            except UnreadableCheckpoint as error:
+                warnings.warn(f"{str(error).replace(str(copy), str(origin))}. It is passed over.", stacklevel=2)
             else:
                 ledger.handled.append(copy.name)
                 ledger.write(self._folder)
         if ledger.best and ledger.best["copy"] == copy.name:
             copy.replace(self._folder / BEST_NAME)
-        else:
-            copy.unlink()
         return watched
 
-    def _evaluate(self, copy: Path) -> Watched | None:
+    def _evaluate(self, copy: Path, origin: Path) -> Watched | None:
+        refuse_if_cut_short(copy)
         plan, ledger = self._plan_for(copy), self.ledger
-        ((found, config),) = plan.configs.items()
-        weights = weights_digest(copy) or found.digest
-        if ledger.weights.get(str(found.step)) == weights:
+        ((as_copy, config),) = plan.configs.items()
+        found, weights = identify(copy, origin, plan.name), weights_digest(copy) or as_copy.digest
+        # One id for all that hold none, even where their paths do not show that they belong together.
+        run = found.run if found.is_stamped else ledger.run
+        if ledger.weights.get(key := f"{run} {found.step}") == weights:
             return None  # a twin, such as last.ckpt
-        # One id for all, even where only their paths could tell that they belong together.
-        ledger.run = ledger.run or (found.run if found.is_stamped else new_run_id())
         seed = config.seed if found.training_seed is None else found.training_seed
-        checkpoint = replace(found, run=ledger.run, digest=weights, training_seed=seed)
+        checkpoint = Checkpoint(copy, weights, run, found.step, seed)
         plan = replace(plan, configs={checkpoint: config})
         monitor = self._monitor or ("rollout/score" if plan.rollouts else "val/energy_score")
         recorder, board = self._tools = self._tools or self._start(plan, monitor)
@@ -157,13 +160,27 @@ class _Watcher:
             monitor = next(iter(modes))
         check_choice("key to monitor", monitor, modes)
         board.write(checkpoint.step, values, scored.evaluation, self._folder)
-        ledger.weights[str(checkpoint.step)] = weights
-        is_best = ledger.offer(checkpoint.step, judged[monitor], copy.name, modes[monitor])
-        named = replace(checkpoint, path=Path(_original_name(copy)))
+        ledger.weights[key] = weights
+        details = {
+            "step": found.step,
+            "monitor": monitor,
+            "origin": os.path.relpath(origin.resolve(), self._folder.resolve()),
+        }
+        is_best = ledger.offer(judged[monitor], modes[monitor], copy=copy.name, **details)
+        named = replace(checkpoint, path=origin)
         return Watched(replace(scored, checkpoint=named), monitor, judged[monitor], is_best)
 
+    def _check_unchanged(self, settings: dict) -> None:
+        if self.ledger.weights and (unlike := differences(settings, self.ledger.settings or {})):
+            raise ValueError(
+                f"{self._folder} was watched in another way, and the scores could not be compared: "
+                f"{'; '.join(unlike.values())}. Give the earlier options, or another --output."
+            )
+
     def _start(self, plan: Plan, monitor: str) -> tuple[Recorder, Board]:
-        settings: dict = {"monitor": monitor, "max_examples": plan.max_examples}
+        identity = plan.identity(next(iter(plan.configs)))
+        settings: dict = {key: identity[key] for key in ("model", "data", "callback", "trainer", "max_examples")}
+        settings |= {"monitor": monitor, "load": getattr(plan.load, "__qualname__", None)}
         if rollouts := plan.rollouts:
             suite = {"suite": rollouts.suite.name, "the suite's settings": rollouts.suite.protocol()}
             played = {"episodes": rollouts.episode_count, "conditions": rollouts.condition_names}
@@ -171,13 +188,8 @@ class _Watcher:
             if monitor.startswith("rollout/"):
                 check_choice("key to monitor", monitor, _monitorable(rollout_modes(rollouts)))
         settings = json.loads(json.dumps(settings, default=str))
-        if self.ledger.weights and (unlike := differences(settings, self.ledger.settings or {})):
-            raise ValueError(
-                f"{self._folder} was watched in another way, and the scores could not be compared: "
-                f"{'; '.join(unlike.values())}. Give the earlier options, or another --output."
-            )
+        self._check_unchanged(settings)
         self.ledger.settings = settings
-        self.ledger.write(self._folder)  # the run's id, under which a first evaluation can be resumed
         runner = self._stack.enter_context(RolloutRunner(rollouts)) if rollouts else None
         board = self._stack.enter_context(closing(Board(log_folder(self._run), plan.name)))
         return Recorder(self._folder, runner, plan.team), board
@@ -197,7 +209,3 @@ def _keys(scored: Scored, plan: Plan) -> tuple[dict[str, float], dict[str, float
 
 def _monitorable(modes: dict[str, Mode]) -> dict[str, str]:
     return {key: mode for key, mode in modes.items() if mode and not key.endswith("/seconds")}
-
-
-def _original_name(copy: Path) -> str:
-    return copy.name.partition("_")[2]

@@ -55,6 +55,7 @@ class Sharded(LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.network, self.shard = Network(), shard
+        self.register_forward_hook(lambda module, inputs, loss: loss + 0)
 
     def configure_model(self):
         self.shard(self)
@@ -65,9 +66,15 @@ class Sharded(LightningModule):
     def training_step(self, batch, batch_idx):
         return self(batch)
 
+    def encode(self, observation):
+        self.network({"observation.state": observation["observation.state"], "action": self.zeros(observation)})
+        return self.network.encode(observation)  # after a real pass, which would free the weights
+
+    def zeros(self, observation):
+        return observation["observation.state"].new_zeros(len(observation["observation.state"]), *CHUNK)
+
     def configure_eval_policy(self):
-        network = self.network
-        return FlowPolicy(network.velocity, encode=network.encode, noise_shape=CHUNK, convention="noise_at_zero")
+        return FlowPolicy(self.network.velocity, encode=self.encode, noise_shape=CHUNK, convention="noise_at_zero")
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)
@@ -75,7 +82,7 @@ class Sharded(LightningModule):
 
 class WithLoop(Sharded):
     def validation_step(self, batch, batch_idx):
-        self(batch)
+        return self(batch)
 
 
 class FSDPOnCPU(FSDPStrategy):
@@ -161,6 +168,8 @@ FITS = {
     "fully_shard, on the network": (lambda: Sharded(fully_shard("network")), model_parallel),
     "fully_shard, on the module with a loop": (lambda: WithLoop(fully_shard("")), model_parallel, held_out(12)),
     "fully_shard, on each layer": (lambda: Sharded(fully_shard("network.stem", "network.head")), model_parallel),
+    "fully_shard, nested": (lambda: Sharded(fully_shard("network", "")), model_parallel),
+    "FSDP, nested": (Sharded, lambda: FSDPOnCPU(auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({Block, Network}))),
     "half fully_shard": (lambda: Sharded(half()), model_parallel),
 }
 UNEVEN = range(7), range(7, 11), []

@@ -234,3 +234,16 @@ def test_contraction_is_pointed_out_once():
     with pytest.warns(UserWarning, match="Contraction") as caught:
         fitted(VLAEvalCallback(narrowing, dataloader=data), module=Counter(), max_epochs=13)
     assert sum("Contraction" in str(warning.message) for warning in caught) == 1
+
+
+def test_the_keys_share_a_row_and_a_custom_step_with_the_module_s_own():
+    class OwnAxis(FlowWithLoop):
+        def on_validation_epoch_end(self):
+            self.log("step", 1000.0 * (self.current_epoch + 1))
+
+    logger = CSVLogger("logs")
+    callbacks = VLAEvalCallback(), VLAEvalCallback(name="other")
+    make_trainer(*callbacks, logger=logger).fit(seeded(OwnAxis), loader(), held_out())
+    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
+    assert [float(row["step"]) for row in rows] == [1000, 2000]
+    assert all(row[key] for row in rows for key in ("val/action_mae", "val/energy_score", "other/val/energy_score"))

@@ -29,3 +29,12 @@ def test_fit_runs_the_shipped_configs(overlay, monitor):
     (best,) = Path("runs/minivla").glob("**/*step=4.ckpt")
     assert monitor in [state.get("monitor") for state in load_checkpoint(best)["callbacks"].values()]
     assert bool(list(Path("runs").glob("**/episodes.jsonl"))) == (monitor == "rollout/score")
+
+
+def test_watch_follows_the_shipped_config_that_has_no_callback():
+    Path("small.yaml").write_text((ROOT / "configs/watched.yaml").read_text().replace("steps: 500", "steps: 4"))
+    main(["fit", "--config=small.yaml", *SMALL])
+    main(["watch", "runs/watched/version_0", "--suite", "Tabletop", "--episodes", "1", "--patience", "0"])
+    (evaluation,) = read_records("runs/watched/version_0/watch")
+    assert (evaluation.step, evaluation.training_seed, evaluation.protocol["split"]) == (4, 0, "validation")
+    assert load_checkpoint("runs/watched/version_0/watch/best.ckpt")["global_step"] == 4

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_vla_eval import SamplerPolicy, run_rollouts
+from lightning_vla_eval import RolloutRunner, SamplerPolicy, run_rollouts
 from lightning_vla_eval.evaluation.padding import Padding
 from tests.toys import CHUNK, Chaotic, slider
 
@@ -45,3 +45,12 @@ def test_a_real_network_plays_an_episode_the_same_alone_and_among_others():
     assert alone == [episode for episode in together if episode.condition == "in_distribution"]
     assert [e.progress for e in alone] == [e.progress for e in together if e.condition == "same"]
     assert {episode.outcome for episode in together} == {"success", "timeout"}
+
+
+def test_what_earlier_weights_hid_is_not_taken_on_trust():
+    torch.manual_seed(0)
+    blank, policy = (SamplerPolicy(Chaotic(13, 4), noise_shape=CHUNK) for _ in range(2))
+    torch.nn.init.zeros_(blank.networks()[0].weight)
+    with RolloutRunner(slider(episodes=7)) as runner:
+        runner.run(blank)
+        assert runner.run(policy).episodes == run_rollouts(policy, slider(episodes=7))

@@ -76,7 +76,7 @@ def test_ranks_that_find_different_checkpoints_are_refused(tmp_path):
     ],
 )
 def test_only_tasks_that_srun_started_wait_for_each_other(monkeypatch, variables, is_team):
-    monkeypatch.setattr(os, "environ", os.environ | variables)
+    monkeypatch.setattr(os, "environ", os.environ | {"SLURM_PROCID": "0"} | variables)
     assert bool(detect_cluster()) == is_team
 
 

@@ -13,11 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
+from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.study import board, ledger, make_plan, watch_run
 from lightning_vla_eval.study.inbox import Inbox
 from tests.slider import Slider
 from tests.study.runs import Watched, callback, fit, save_counter, write_config
-from tests.toys import Counter, loader, make_trainer, running, slider, wait_for
+from tests.toys import Counter, constant_policy, loader, make_trainer, running, slider, wait_for
 
 RUN = Path("run")
 
@@ -64,7 +65,7 @@ def test_curves_stand_at_each_checkpoints_step_in_order_and_the_best_outlives_it
     assert steps == (30, 200, 1000) and (rates[0], rates[2]) == (1, 0)
     assert "failure/slow" in EventAccumulator(str(RUN)).Reload().Tags()["images"]
     assert best_count() == 20 and not list((RUN / "watch/waiting").iterdir())
-    assert capsys.readouterr().out.endswith("Best checkpoint, from step 30: run/watch/best.ckpt\n")
+    assert capsys.readouterr().out.endswith("by rollout/score, from step 30: run/watch/best.ckpt\n")
 
 
 def test_the_numbers_are_the_callbacks_own_and_stay_off_the_curves_that_training_drew(tmp_path):
@@ -183,6 +184,62 @@ def test_a_fault_in_the_set_up_loses_no_checkpoint():
     assert best_count() == 20
 
 
+def test_a_stray_file_stops_nothing_and_a_loading_error_loses_nothing():
+    torch.save({"weights": 1}, RUN / "pretrained.ckpt")
+    save(1, 20)
+    with pytest.warns(UserWarning, match=r"run/pretrained\.ckpt is no Lightning checkpoint"):
+        watch()
+    assert best_count() == 20
+
+    Path("other/checkpoint-300").mkdir(parents=True)
+    (file := Path("other/checkpoint-300/model.ckpt")).write_text("1.0")
+    os.utime(file, (0, 0))
+
+    def watch_with(load):
+        return list(
+            watch_run(
+                "other", lambda copy: make_plan([copy], load=load, suite=Watched()).playing(workers=0), patience=0
+            )
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        watch_with(lambda path: 1 / 0)
+    file.unlink()
+    (watched,) = watch_with(lambda path: constant_policy(float(path.read_text())))
+    assert (watched.scored.checkpoint.step, watched.scored.checkpoint.path) == (300, file)
+
+
+def test_two_runs_in_one_folder_keep_their_own_records():
+    for run, count in (("a", 0), ("b", 20)):
+        save(1, count, f"{run}.ckpt", callbacks={"ours": {"run": run, "training_seed": count}})
+    watch()
+    ends = {each.run: each.episodes[0].outcome for each in read_records(RUN / "watch")}
+    assert ends == {"a": "timeout", "b": "success"}
+
+
+def test_the_best_is_one_of_its_runs_checkpoints_whether_or_not_its_file_is_left():
+    best, _ = save(5, 20), save(6, 0)
+    watch()
+    before = [(each.run, each.step) for each in make_plan([RUN]).configs]
+    best.unlink()
+    assert [(each.run, each.step) for each in make_plan([RUN]).configs] == before and len(before) == 2
+
+
+def test_a_checkpoint_that_goes_while_the_backlog_is_full_is_named():
+    save(1, 1)
+    file = save(2, 2)
+    with pytest.warns(UserWarning, match=r"step=2\.ckpt was deleted"), Inbox(RUN, Path("waiting"), (), 1, 60) as inbox:
+        inbox.remove(inbox.next())
+        file.unlink()
+        assert inbox.next() is None
+
+
+def test_a_watchers_smaller_evaluations_do_not_hide_those_of_training(tmp_path):
+    run = fit(tmp_path)
+    watch("--episodes", "1", "--conditions", "in_distribution", run=run)
+    assert [len(build_report([folder]).conditions) for folder in (run, run / "watch")] == [3, 1]
+
+
 def several_runs():
     for version in "01":
         Path(RUN, version).mkdir()
@@ -205,6 +262,12 @@ def sharded():
         (list, ["--episodes", "0"], "nothing to evaluate"),
         (lambda: (RUN / "config.yaml").unlink(), [], "no config.yaml in run"),
         (lambda: (watch(), save(2, 1)), ["--episodes", "2"], "watched in another way.*episodes is 2 against 4"),
+        (watch, ["--monitor", "rollout/success"], "another way.*monitor is 'rollout/success' against 'rollout/score'"),
+        (
+            lambda: (watch(), save(2, 1)),
+            ["--load", "tests.study.runs.load_counter", "--suite", "tests.study.runs.Watched"],
+            "another way.*load is",
+        ),
         (several_runs, [], "holds several runs"),
         (sharded, [], "sharded checkpoint.*save_distributed_checkpoint=False"),
     ],
@@ -236,7 +299,7 @@ def test_another_process_follows_a_trainer_that_keeps_only_its_latest_checkpoint
         make_trainer(ModelCheckpoint(), logger=logger, max_epochs=3).fit(Waiting(), loader(16))
         wait_for(lambda: len(json.loads((run / "watch/watch.json").read_text())["weights"]) == 3)
         watcher.send_signal(signal.SIGINT)
-        assert "Best checkpoint, from step 8" in watcher.communicate()[0] and watcher.returncode == 0
+        assert "by rollout/score, from step 8" in watcher.communicate()[0] and watcher.returncode == 0
 
     assert [step for step, _ in curve("rollout/score", run)] == [4, 8, 12] and curve("epoch_seen", run)
     assert [file.name for file in (run / "checkpoints").iterdir()] == ["epoch=2-step=12.ckpt"]
