@@ -1,6 +1,7 @@
 """Joins the processes that ``torchrun`` or ``srun`` started."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -29,6 +30,8 @@ def launched_team() -> Iterator[Team]:
     except LostContact as error:
         raise LostContact(f"{error} Every episode that has ended is kept: repeat the command to go on.") from None
     finally:
+        # Gloo's thread needs the GIL to free its last tensors, and torch 2.2 holds the GIL while it joins that thread.
+        time.sleep(0.2)
         dist.destroy_process_group()
 
 
