@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_vla_eval.callback.keys import BY_TASK, Mode, held_out_modes, task_keys
 from lightning_vla_eval.callback.monitors import reads_keys_with
+from lightning_vla_eval.callback.patches import has_stock_hooks
 from lightning_vla_eval.callback.settings import Settings
 from lightning_vla_eval.callback.validation_loop import batch_limit, flatten_loaders, validation_data
 from lightning_vla_eval.evaluation.episodes import TrainingEpisodes
@@ -125,8 +126,7 @@ class HeldOutPart:
     @cached_property
     def _has_stock_hooks(self) -> bool:
         owners = self._module, getattr(self._trainer, "datamodule", None) or self._module
-        hooks = (getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
-        return all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+        return all(has_stock_hooks(owner, _TRANSFER_HOOKS) for owner in owners)
 
     def _look_over(self, result: HeldOutResult) -> None:
         if result.scores["sample_spread"] == 0:

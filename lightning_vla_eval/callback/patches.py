@@ -1,6 +1,6 @@
 """Changes to a Trainer's objects that last for one run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _ABSENT = object()
@@ -9,6 +9,12 @@ _ABSENT = object()
 def is_a(instance: object, *class_names: str) -> bool:
     """``isinstance`` by name, which holds in both of Lightning's namespaces and for classes that a version lacks."""
     return any(parent.__name__ in class_names for parent in type(instance).__mro__)
+
+
+def has_stock_hooks(owner: object, hooks: Iterable[str]) -> bool:
+    """Whether these are all still Lightning's own: overridden neither by a subclass nor on the instance."""
+    names = (getattr(getattr(owner, hook), "__qualname__", "") for hook in hooks)
+    return all(name.startswith(("ModelHooks.", "DataHooks.")) for name in names)
 
 
 class Patches:
@@ -23,23 +29,21 @@ class Patches:
 
     def after_next(self, module: object, hook: str, action: Callable[..., None]) -> None:
         """Run ``action`` once, right after the module's own hook, which Lightning calls after every callback's."""
-        before, call = vars(module).get(hook, _ABSENT), getattr(module, hook)
 
-        def once(*arguments: Any) -> Any:
-            _put_back(module, hook, before)
+        def then_act(call: Callable[..., Any], *arguments: Any) -> Any:
             result = call(*arguments)
             action(*arguments)
             return result
 
-        self.set(module, hook, once)
+        self.around_next(module, hook, then_act)
 
-    def before_next(self, owner: object, method: str, change: Callable[[Any], Any]) -> None:
-        """Pass the one argument of the method's next call through ``change``."""
+    def around_next(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+        """Have the method's next call run ``wrapper(method, *arguments)`` in its place."""
         before, call = vars(owner).get(method, _ABSENT), getattr(owner, method)
 
-        def once(argument: Any) -> Any:
+        def once(*arguments: Any) -> Any:
             _put_back(owner, method, before)
-            return call(change(argument))
+            return wrapper(call, *arguments)
 
         self.set(owner, method, once)
 

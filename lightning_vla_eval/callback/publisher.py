@@ -80,7 +80,7 @@ class Publisher:
             # Past `self.log`, which takes 0.4 ms and a collective for each of up to hundreds of keys.
             stores._callback_metrics.update(shown)
             stores._logged_metrics.update(shown)
-            patches.before_next(stores, "log_eval_end_metrics", lambda metrics: {**metrics, **shown})
+            patches.around_next(stores, "log_eval_end_metrics", lambda log, metrics: log({**metrics, **shown}))
         else:  # `validate` returns only what went through it
             for name, value in shown.items():
                 self._module.log(name, value, reduce_fx="max", sync_dist=True, batch_size=1)

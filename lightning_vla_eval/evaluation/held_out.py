@@ -118,11 +118,7 @@ def _chosen(batch: Example, pick: Pick, device: torch.device) -> tuple[Example, 
     """The picked rows and their keys, with a mask of the actions' shape."""
     target = batch.actions.to(device, copy=True)
     mask = None if batch.mask is None else full_mask(batch.mask, target)
-    example, keys, rows = (
-        Example(batch.observation, target, mask, batch.episode, batch.task),
-        list(pick.keys),
-        pick.rows,
-    )
+    example, keys, rows = replace(batch, actions=target, mask=mask), list(pick.keys), pick.rows
     if rows is not None and row_count(example.observation) == len(target):
         episode, task = (
             None if each is None else [as_list(each)[row] for row in rows] for each in (batch.episode, batch.task)

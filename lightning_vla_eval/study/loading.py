@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from lightning_vla_eval.callback.evaluator import Evaluator
+from lightning_vla_eval.callback.patches import has_stock_hooks
 from lightning_vla_eval.evaluation.isolation import kept_generators, seed_generators
 from lightning_vla_eval.evaluation.team import Team
 from lightning_vla_eval.policy.networks import networks_of
@@ -58,7 +59,7 @@ class Loader:
 
 def _is_reusable(module: Any) -> bool:
     """What a start hook did cannot be undone: the end hooks expect a validation loop's outputs."""
-    return all(getattr(module, hook).__qualname__.startswith("ModelHooks.") for hook in _START_HOOKS)
+    return has_stock_hooks(module, _START_HOOKS)
 
 
 def _build(plan: Plan, checkpoint: Checkpoint) -> tuple[Any, Evaluator]:
