@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.analysis.score_records import read_scores
 from lightning_vla_eval.callback import tensorboard
-from tests.toys import Demos, Stream, held_out, loader, make_trainer, seeded, slider, worker_processes
+from tests.toys import Demos, Stream, held_out, loader, make_trainer, run_python, seeded, slider, worker_processes
 
 EVERY_STEP = {"val_check_interval": 1, "check_val_every_n_epoch": None}
 
@@ -69,6 +69,11 @@ def test_a_failed_plot_costs_a_warning(monkeypatch):
 
 
 def test_memory_processes_and_handles_stay_flat_over_200_evaluations():
+    # In a process of its own: what other tests left behind may be freed or touched while it measures.
+    run_python("-c", "from tests.callback.test_long_runs import check_flatness; check_flatness()")
+
+
+def check_flatness():
     seen = []
 
     class Measure(Callback):
@@ -94,9 +99,8 @@ def test_memory_processes_and_handles_stay_flat_over_200_evaluations():
     make_trainer(*callbacks, max_steps=200, **EVERY_STEP).fit(seeded(), loader(), held_out(4))
     (handles, memory, worker_memory, objects), later = seen
     assert later[0] == handles
-    # The heap grows in huge pages of 2 MB.
-    assert later[1] - memory < 8e6
-    assert later[2] - worker_memory < 3e6
+    assert later[1] - memory < 4e6
+    assert later[2] - worker_memory < 1e6
     assert later[3] - objects < 500
     assert not worker_processes()
 
