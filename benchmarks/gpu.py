@@ -15,11 +15,8 @@ from timing import fastest
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_vla_eval import FlowPolicy, RolloutRunner, Rollouts
-from lightning_vla_eval.evaluation.example import default_unpack
-from lightning_vla_eval.evaluation.held_out import score_held_out
-from lightning_vla_eval.evaluation.held_out_set import HeldOutSet
-from lightning_vla_eval.evaluation.placement import Placement
+from lightning_vla_eval import Evaluator, FlowPolicy, RolloutRunner, Rollouts
+from lightning_vla_eval.evaluation.inference import InferenceContext
 from lightning_vla_eval.metrics.functional import energy_score
 from lightning_vla_eval.suites import Tabletop
 
@@ -70,17 +67,17 @@ def metric():
 def held_out():
     items = [{IMAGE: torch.rand(3, 64, 64), "action": torch.rand(CHUNK)} for _ in range(1024)]
     loader = DataLoader(items, 32, pin_memory=device.type == "cuda")
-    data = HeldOutSet(loader, lambda batch: default_unpack(placement.move(batch)), max_examples=None)
+    evaluator = Evaluator(dataloader=loader, num_samples=SAMPLES, max_examples=None)
 
     @torch.no_grad()
     def bare():
-        for batch in map(placement.move, loader):
-            with placement.forward():
+        for batch in map(inference.move, loader):
+            with inference.autocast():
                 context, actions = policy.encode(batch), batch["action"]
                 policy.sample_chunks(context, SAMPLES, torch.randn(len(actions), SAMPLES, *CHUNK, device=device))
                 model.velocity(context, torch.randn_like(actions), torch.rand(len(actions), device=device))
 
-    ours = partial(score_held_out, policy, data, SAMPLES, placement)
+    ours = partial(evaluator.evaluate, policy, context=inference)
     seconds = fastest({"ours": partial(finished, ours), "bare": partial(finished, bare)}, rounds=3)
     with host_waits() as waits:
         ours()
@@ -102,10 +99,10 @@ def rollouts(workers):
 
     timed = make_policy(encode=encode, to_model=lambda actions, _: actions, from_model=done)
     with RolloutRunner(Rollouts(Tabletop(), episodes=24, workers=workers)) as runner:
-        runner.run(timed, placement)
+        runner.run(timed, inference)
         spans.clear()
         start = time.perf_counter()
-        count = len(runner.run(timed, placement).episodes)
+        count = len(runner.run(timed, inference).episodes)
         seconds = time.perf_counter() - start
     print(
         f"{workers:2} workers: {60 * count / seconds:6,.0f} episodes a minute, {sum(spans) / seconds:.0%} in the policy"
@@ -123,7 +120,7 @@ model = Transformer(options.layers, options.width).to(device).eval()
 make_policy = partial(FlowPolicy, model.velocity, noise_shape=CHUNK, convention="noise_at_zero")
 policy = make_policy(encode=model.encode)
 autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=device.type == "cuda")
-placement = Placement(device, torch.float32, autocast, [model])
+inference = InferenceContext.of(policy, autocast=autocast)
 print(f"{sum(weight.numel() for weight in model.parameters()) / 1e6:.1f} million weights on {device}")
 metric()
 held_out()

@@ -16,9 +16,9 @@ from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.smolvla.modeling_smolvla import SmolVLAConfig, SmolVLAPolicy
 from torch.utils.data import DataLoader
 
-from lightning_vla_eval.evaluation.example import default_unpack
-from lightning_vla_eval.evaluation.held_out import score_held_out
-from lightning_vla_eval.evaluation.held_out_set import HeldOutSet
+from lightning_vla_eval.evaluation.held_out.examples import default_unpack
+from lightning_vla_eval.evaluation.held_out.scoring import score_held_out
+from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet
 from lightning_vla_eval.policy import LeRobotPolicy
 
 INPUTS = {

@@ -17,7 +17,7 @@ from jsonargparse import CLI
 
 from benchmarks.libero_stock import StockLoop, wandering_actions
 from lightning_vla_eval import Rollouts, SamplerPolicy
-from lightning_vla_eval.evaluation.runner import RolloutRunner
+from lightning_vla_eval.evaluation.rollout.runner import RolloutRunner
 from lightning_vla_eval.suites.gl import choose_display
 from lightning_vla_eval.suites.libero import Libero
 from lightning_vla_eval.suites.libero.protocols import SUITES

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores
-from lightning_vla_eval.sim import Episode, Evaluation, RecordFile
+from lightning_vla_eval.records import HeldOutScores, RecordWriter
+from lightning_vla_eval.records import Episode, Evaluation, RecordWriter
 
 SEEDS = 3
 CONDITIONS = {"in_distribution": "none"} | {f"condition_{index}": "camera" for index in range(10)}
@@ -26,7 +26,7 @@ PROTOCOL = {"suite": "synthetic", "split": "test", "seed": 0, "execute": 4, "his
 def write_runs(folder: Path, steps: int, episodes: int) -> None:
     generator = np.random.default_rng(0)
     for seed in range(SEEDS):
-        records = RecordFile(folder / f"seed_{seed}")
+        records = RecordWriter(folder / f"seed_{seed}")
         for step in range(1, steps + 1):
             played = [
                 Episode("synthetic", name, axis, "push", index, "push the red puck", outcome, 40, f"{index:016x}", 120)
@@ -35,7 +35,7 @@ def write_runs(folder: Path, steps: int, episodes: int) -> None:
             ]
             records.add(Evaluation(f"run{seed}", None, step, seed, PROTOCOL, played))
             scores = {f"val/{metric}": 1 / step + generator.random() / 10 for metric in METRICS}
-            add_scores(records.path.parent, HeldOutScores(f"run{seed}", None, step, seed, scores))
+            RecordWriter(records.path.parent).add(HeldOutScores(f"run{seed}", None, step, seed, scores))
 
 
 def measure(folder: Path) -> tuple[float, float]:

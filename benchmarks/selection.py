@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from lightning_vla_eval.analysis import selection_score
-from lightning_vla_eval.analysis.selection import race
-from lightning_vla_eval.sim import read_records
+from lightning_vla_eval.analysis.selection import successive_halving
+from lightning_vla_eval.records import read_records
 
 STORE = Path(__file__).with_name("selection_outcomes.npz")
 TARGET = 2.0
@@ -46,7 +46,7 @@ def regrets(scores: np.ndarray, lost: np.ndarray, replays: int) -> dict[int, np.
     for _ in range(replays):
         running = running_scores(scores[:, rng.permutation(scenes)])
         for budget, total in totals.items():
-            raced = race(lambda candidate, first, table=running: table[candidate, first - 1], count, budget, scenes)
+            raced = successive_halving(lambda candidate, first, table=running: table[candidate, first - 1], count, budget, scenes)
             # The even split ranks by the same score, with the same rule for ties.
             even = count - 1 - running[::-1, budget - 1].argmax()
             total += lost[[raced[0].candidate, even]]

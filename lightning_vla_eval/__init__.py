@@ -6,10 +6,19 @@ from lightning_vla_eval._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_vla_eval.callback import VLAEvalCallback
-    from lightning_vla_eval.evaluation import Example, RolloutRunner, Rollouts, run_rollouts, split_by_episode
+    from lightning_vla_eval.evaluation import (
+        Evaluator,
+        Example,
+        RolloutRunner,
+        Rollouts,
+        run_rollouts,
+        split_by_episode,
+    )
     from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
     from lightning_vla_eval.policy import FlowPolicy, Policy, SamplerPolicy
-    from lightning_vla_eval.sim import Condition, Environment, Episode, Scene, Start, Suite, Task, read_records
+    from lightning_vla_eval.records import Episode, read_records
+    from lightning_vla_eval.report.writer import RunWriter
+    from lightning_vla_eval.sim import Condition, Environment, Scene, Start, Suite, Task
     from lightning_vla_eval.suites import check_suite
 
 __all__ = [
@@ -18,12 +27,14 @@ __all__ = [
     "EnergyScore",
     "Environment",
     "Episode",
+    "Evaluator",
     "Example",
     "FlowPolicy",
     "Policy",
     "ReverseKL",
     "RolloutRunner",
     "Rollouts",
+    "RunWriter",
     "SampleSpread",
     "SamplerPolicy",
     "Scene",
@@ -40,10 +51,12 @@ __all__ = [
 
 _EXPORTS = {
     "callback": "VLAEvalCallback",
-    "evaluation": "Example RolloutRunner Rollouts run_rollouts split_by_episode",
+    "evaluation": "Evaluator Example RolloutRunner Rollouts run_rollouts split_by_episode",
     "metrics": "ActionMSE EnergyScore ReverseKL SampleSpread VelocityLoss",
     "policy": "FlowPolicy Policy SamplerPolicy",
-    "sim": "Condition Environment Episode Scene Start Suite Task read_records",
+    "records": "Episode read_records",
+    "report.writer": "RunWriter",
+    "sim": "Condition Environment Scene Start Suite Task",
     "suites": "check_suite",
 }
 __getattr__ = lazy_exports(__name__, {name: home for home, names in _EXPORTS.items() for name in names.split()})

@@ -1,7 +1,5 @@
-"""Statistics on episode records: numbers only."""
+"""Statistics on records: numbers only, and no files."""
 
-from lightning_vla_eval.analysis.factored import ConditionRow, factored_rows
-from lightning_vla_eval.analysis.intervals import wilson_interval
-from lightning_vla_eval.analysis.score import selection_score
+from lightning_vla_eval.analysis.success import SuccessCounts, factored_rows, selection_score, wilson_interval
 
-__all__ = ["ConditionRow", "factored_rows", "selection_score", "wilson_interval"]
+__all__ = ["SuccessCounts", "factored_rows", "selection_score", "wilson_interval"]

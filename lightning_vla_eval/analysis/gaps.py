@@ -1,10 +1,100 @@
-"""95% intervals for a mean gap between two success rates. docs/statistics.md gives the formulas and their coverage.
+"""Seed-matched gaps between two success rates, with 95% intervals and exact paired tests.
 
 With several training seeds an interval is about new seeds and new scenes; with one, about new scenes alone.
+docs/statistics.md gives the formulas and their coverage.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
+from scipy.stats import binom
+
+from lightning_vla_eval.analysis.success import SuccessCounts, mean_of
+
+_Sides = tuple[Sequence[SuccessCounts], Sequence[SuccessCounts]]
+
+
+@dataclass(frozen=True)
+class SeedContrast:
+    """One seed's gap. The rest needs episode records.
+
+    Attributes:
+        pairs: the episodes that ran without error on both sides.
+        lost, gained: those of them that only the baseline won, and only the other side.
+        p, p_holm: the exact McNemar test, and the same after Holm's correction over this seed's conditions.
+    """
+
+    gap: float | None = None
+    pairs: int | None = None
+    lost: int | None = None
+    gained: int | None = None
+    p: float | None = None
+    p_holm: float | None = None
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """The mean of the seeds' gaps with its 95% interval, and the smallest gap that one seed's test could detect."""
+
+    seeds: list[SeedContrast]
+    gap: float | None = None
+    low: float | None = None
+    high: float | None = None
+    detectable: float | None = None
+
+
+def contrasts(sides: Sequence[_Sides]) -> list[Contrast]:
+    """Each first side minus its second, seed by seed. Together they are one family of tests."""
+    found = [_counted(*pair) if _lacks_records(pair) else _matched(*pair, tests=len(sides)) for pair in sides]
+    by_seed = [_corrected(family) for family in zip(*(contrast.seeds for contrast in found), strict=True)]
+    return [replace(contrast, seeds=[family[index] for family in by_seed]) for index, contrast in enumerate(found)]
+
+
+def _lacks_records(sides: _Sides) -> bool:
+    return any(row.played is None for side in sides for row in side)
+
+
+def _corrected(family: Sequence[SeedContrast]) -> list[SeedContrast]:
+    corrected = holm([1.0 if seed.p is None else seed.p for seed in family])
+    return [seed if seed.p is None else replace(seed, p_holm=p) for seed, p in zip(family, corrected, strict=True)]
+
+
+def _counted(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts]) -> Contrast:
+    seeds = [
+        SeedContrast(None if one.rate is None or other.rate is None else one.rate - other.rate)
+        for one, other in zip(side, baseline, strict=True)
+    ]
+    gap = mean_of(seed.gap for seed in seeds)
+    if gap is None:
+        return Contrast(seeds)
+    counts = np.array([[(row.successes, row.trials) for row in each] for each in (side, baseline)])
+    return Contrast(seeds, gap, *counted_interval(counts[..., 0], counts[..., 1]))
+
+
+def _matched(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts], tests: int) -> Contrast:
+    found = [one.against(other) for one, other in zip(side, baseline, strict=True)]
+    seeds = [
+        SeedContrast(each.gap, *each, p=mcnemar(each.lost, each.gained)) if each.pairs else SeedContrast(pairs=0)
+        for each in found
+    ]
+    gap = mean_of(seed.gap for seed in seeds)
+    if gap is None:
+        return Contrast(seeds)
+    flips = float(np.mean([min(each.lost, each.gained) / each.pairs for each in found]))
+    keys = list(dict.fromkeys(key for row in baseline for key in row.played or ()))
+    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]))
+    return Contrast(seeds, gap, *interval, detectable_gap(min(each.pairs for each in found), tests, flips))
+
+
+def _wins(rows: Sequence[SuccessCounts], keys: Sequence[tuple[str, int]]) -> np.ndarray:
+    seeds = [row.played or {} for row in rows]
+    return np.array(
+        [[seed[key].outcome == "success" if key in seed else np.nan for key in keys] for seed in seeds], float
+    )
+
 
 _QUANTILE = 0.975
 #: Set by simulation: benchmarks/report_coverage.py checks it.
@@ -61,3 +151,49 @@ def _interval(successes: np.ndarray, episodes: np.ndarray, scene_part: float) ->
     low = min(gap, shrunk) - np.hypot(half_width, skews[skews < 0].sum())
     high = max(gap, shrunk) + np.hypot(half_width, skews[skews > 0].sum())
     return max(-1.0, float(low)), min(1.0, float(high))
+
+
+LEVEL = 0.05
+POWER = 0.8
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """The exact two-sided p value, from the pairs that ended differently.
+
+    Example:
+        >>> mcnemar(6, 0)
+        0.03125
+    """
+    return min(1.0, 2 * float(binom.cdf(min(lost, gained), lost + gained, 0.5)))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction for testing all of these at once.
+
+    Example:
+        >>> holm([0.04, 0.01, 0.03])
+        [0.06, 0.03, 0.06]
+    """
+    order = np.argsort(p_values)
+    corrected = np.empty(len(order))
+    corrected[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return [min(1.0, float(value)) for value in corrected]
+
+
+def detectable_gap(episodes: int, tests: int = 1, flips: float = 0.0) -> float | None:
+    """The smallest true gap that one seed's corrected test finds 4 times in 5, or None where no gap would do.
+
+    Args:
+        tests: how many conditions share the 5% level.
+        flips: the share of pairs that end differently in each direction, apart from the gap.
+    """
+
+    def shortfall(gap: float) -> float:
+        differing = min(1.0, 2 * flips + gap)
+        counts = np.arange(binom.ppf(1e-9, episodes, differing), binom.ppf(1 - 1e-9, episodes, differing) + 1)
+        most_against = binom.ppf(LEVEL / tests / 2, counts, 0.5) - 1
+        found = binom.cdf(most_against, counts, flips / differing)
+        return float(binom.pmf(counts, episodes, differing) @ found) - POWER
+
+    least, most = 1 / episodes / 2, 1 - 2 * flips
+    return float(brentq(shortfall, least, most, xtol=1e-5)) if most > least and shortfall(most) > 0 else None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_vla_eval._checks import check_count
+from lightning_vla_eval._arguments import check_count
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Standing:
     score: float
 
 
-def race(
+def successive_halving(
     score: Callable[[int, int], float], candidates: int, scenes_each: int, most_scenes: int | None = None
 ) -> list[Standing]:
     """Let all play the same scenes, drop the worse half, and repeat. Returns the winner first.
@@ -29,7 +29,7 @@ def race(
         most_scenes: how many scenes exist.
 
     Example:
-        >>> [(entry.candidate, entry.scenes) for entry in race(lambda candidate, _: -abs(candidate - 1), 4, 10)]
+        >>> [(entry.candidate, entry.scenes) for entry in successive_halving(lambda candidate, _: -abs(candidate - 1), 4, 10)]
         [(1, 15), (2, 15), (0, 5), (3, 5)]
     """
     check_count("candidates", candidates)

@@ -1,23 +1,14 @@
-"""The factored table over several training seeds."""
+"""The factored table over several training seeds: by condition, by suite or task, and against a baseline."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from lightning_vla_eval.analysis.contrast import Contrast, SeedContrast, contrasts
-from lightning_vla_eval.analysis.results import Results, Seed, Tally, mean_of
-
-
-@dataclass(frozen=True)
-class SeedRate:
-    """One seed's success rate, between its 95% Wilson bounds."""
-
-    seed: Seed
-    successes: int
-    episodes: int
-    errors: int
-    rate: float | None
-    low: float | None
-    high: float | None
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast, contrasts
+from lightning_vla_eval.analysis.success import Results, SuccessCounts, listed, mean_of, seeds_of
+from lightning_vla_eval.records import Episode
 
 
 @dataclass(frozen=True)
@@ -32,7 +23,7 @@ class ConditionSummary:
     condition: str
     axis: str
     mean: float | None
-    seeds: list[SeedRate]
+    seeds: list[SuccessCounts]
     contrast: Contrast
     timeout_share: float | None
 
@@ -41,25 +32,97 @@ def summarise(results: Results) -> list[ConditionSummary]:
     """A row for each condition, the reference first."""
     reference, *others = results.values()
     itself = Contrast([SeedContrast(0.0) for _ in reference], 0.0)
-    gaps = [itself, *contrasts([(tallies, reference) for tallies in others])]
+    gaps = [itself, *contrasts([(seeds, reference) for seeds in others])]
     return [
         ConditionSummary(
             condition,
-            tallies[0].axis,
-            mean_of(tally.rate for tally in tallies),
-            [seed_rate(tally) for tally in tallies],
+            seeds[0].axis,
+            mean_of(counts.rate for counts in seeds),
+            seeds,
             contrast,
-            _timeout_share(tallies),
+            _timeout_share(seeds),
         )
-        for (condition, tallies), contrast in zip(results.items(), gaps, strict=True)
+        for (condition, seeds), contrast in zip(results.items(), gaps, strict=True)
     ]
 
 
-def seed_rate(tally: Tally) -> SeedRate:
-    return SeedRate(tally.seed, tally.successes, tally.episodes, tally.errors, tally.rate, *tally.interval())
-
-
-def _timeout_share(tallies: Sequence[Tally]) -> float | None:
-    failures = sum(tally.episodes - tally.successes for tally in tallies)
-    timeouts = [tally.timeouts for tally in tallies if tally.timeouts is not None]
+def _timeout_share(seeds: Sequence[SuccessCounts]) -> float | None:
+    failures = sum(counts.trials - counts.successes for counts in seeds)
+    timeouts = [counts.timeouts for counts in seeds if counts.timeouts is not None]
     return sum(timeouts) / failures if timeouts and failures else None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One suite or task. ``instruction`` is given where all its episodes had the same."""
+
+    name: str
+    tasks: int
+    instruction: str | None
+    mean: float | None
+    seeds: list[SuccessCounts]
+
+
+def breakdown(seeds: Sequence[SuccessCounts], by: Literal["suite", "task"]) -> list[Part]:
+    """Split one condition's seeds. Counts without records have no parts."""
+    groups: dict[str, list[list[Episode]]] = defaultdict(lambda: [[] for _ in seeds])
+    for index, counts in enumerate(seeds):
+        for episode in (counts.played or {}).values():
+            groups[getattr(episode, by)][index].append(episode)
+    parts = []
+    for name, by_seed in groups.items():
+        rates = [
+            SuccessCounts(row.condition, row.axis, row.seed, sum(e.outcome == "success" for e in its), len(its))
+            for row, its in zip(seeds, by_seed, strict=True)
+        ]
+        instruction, *others = {episode.instruction for its in by_seed for episode in its}
+        tasks = len({episode.task for its in by_seed for episode in its})
+        parts.append(Part(name, tasks, None if others else instruction, mean_of(seed.rate for seed in rates), rates))
+    return parts
+
+
+@dataclass(frozen=True)
+class ComparedCondition:
+    """``contrast`` is the run minus the baseline."""
+
+    condition: str
+    axis: str
+    mean: float | None
+    baseline_mean: float | None
+    contrast: Contrast
+
+
+def compare(results: Results, baseline: Results) -> list[ComparedCondition]:
+    """A row for each condition that both ran."""
+    seeds, baseline_seeds = seeds_of(results), seeds_of(baseline)
+    # A run that recorded no seed goes by a name of its own, which nothing can match.
+    is_unseeded_pair = len(seeds) == len(baseline_seeds) == 1 and isinstance(seeds[0], str)
+    if seeds != baseline_seeds and not is_unseeded_pair:
+        raise InputError(
+            f"The seeds do not match: the run has {listed(seeds)}, but the baseline has {listed(baseline_seeds)}. "
+            "A comparison needs the same training seeds on both sides."
+        )
+    sides = {name: (seeds, baseline[name]) for name, seeds in results.items() if name in baseline}
+    if not sides:
+        raise InputError(f"The runs share no condition: one has {listed(results)}, the other {listed(baseline)}.")
+    for side, other in sides.values():
+        for counts, its_baseline in zip(side, other, strict=True):
+            _check_scenes(counts, its_baseline)
+    return [
+        ComparedCondition(name, side[0].axis, mean_of(t.rate for t in side), mean_of(t.rate for t in other), contrast)
+        for (name, (side, other)), contrast in zip(sides.items(), contrasts(list(sides.values())), strict=True)
+    ]
+
+
+def _check_scenes(counts: SuccessCounts, baseline: SuccessCounts) -> None:
+    if not counts.played or not baseline.played:
+        return
+    shared = [key for key in counts.played if key in baseline.played]
+    if not shared:
+        raise InputError(f"The runs share no episode of {counts.condition}: they played different tasks.")
+    for task, number in shared:
+        if counts.played[task, number].scene != baseline.played[task, number].scene:
+            raise InputError(
+                f"The runs' episodes are not matched: episode {number} of {task} under {counts.condition} started "
+                "from different scenes. Evaluate both with the same suite, split, seed and library versions."
+            )

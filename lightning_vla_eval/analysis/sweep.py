@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lightning_vla_eval.analysis.contrast import Contrast
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.analysis.gaps import Contrast
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def critical_values(reference: float, gaps: Mapping[float, Contrast], drop: floa
 
 def check_drop(drop: float) -> None:
     if not 0 < drop < 1:
-        raise ValueError(f"drop must lie between 0 and 1, such as 0.2 for 20 points, got {drop!r}.")
+        raise InputError(f"drop must lie between 0 and 1, such as 0.2 for 20 points, got {drop!r}.")
 
 
 def _first_fall(reference: float, curve: Sequence[tuple[float, float]], drop: float) -> float | None:

@@ -15,16 +15,14 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from rich.console import Console
 
-from lightning_vla_eval._checks import check_count
+from lightning_vla_eval._arguments import check_count
 from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.callback import VLAEvalCallback
-from lightning_vla_eval.evaluation import RolloutRunner, Rollouts
-from lightning_vla_eval.evaluation.progress import progress_bar
+from lightning_vla_eval.evaluation import Evaluator, Rollouts
 from lightning_vla_eval.minivla import MiniVLA, TabletopData
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.report.factored_table import terminal_table
-from lightning_vla_eval.sim import Evaluation, RecordFile
-from lightning_vla_eval.sim.records import new_run_id
+from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.suites import Tabletop
 
 _VALIDATIONS = 8
@@ -71,11 +69,10 @@ def demo(
 
     checkpoint = load_checkpoint(best.best_model_path)
     module.load_state_dict(checkpoint["state_dict"])
-    with RolloutRunner(final) as runner:
-        result = runner.run(module.configure_eval_policy(), progress=progress_bar)
     step = checkpoint["global_step"]
-    evaluation = Evaluation(new_run_id(), None, step, seed, result.protocol, result.episodes)
-    RecordFile(Path(logger.log_dir) / "test").add(evaluation)
+    with Evaluator(rollouts=final) as evaluator, RunWriter(Path(logger.log_dir) / "test", seed) as writer:
+        result = evaluator.evaluate(module.configure_eval_policy(), videos=True)
+        writer.store(result, step)
 
     title = f"The best checkpoint (step {step}) on {episodes} fresh episodes per condition"
     Console().print(terminal_table(factored_rows(result.episodes), title))

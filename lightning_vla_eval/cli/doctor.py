@@ -3,23 +3,27 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from importlib import metadata
 from typing import cast
 
+import numpy as np
+
+from lightning_vla_eval._arguments import check_choice
+from lightning_vla_eval.records.types import library_versions
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Scene, Suite
+from lightning_vla_eval.sim.simulator import ActionSpace, Command, Job, Reply, play_episode
+from lightning_vla_eval.sim.worker import ProcessWorker
+from lightning_vla_eval.suites import Libero, Tabletop, gl
+from lightning_vla_eval.suites.libero import install
 
 
 def doctor(require: list[str] | None = None) -> None:
-    """Say which suites, GL back ends and assets work on this machine, and how to mend the rest. It downloads nothing.
+    """Say which suites, GL backends and assets work on this machine, and how to mend the rest. It downloads nothing.
 
     Args:
         require: exit with an error unless these suites work too: libero, gymnasium. The tabletop always must.
     """
-    from lightning_vla_eval._checks import check_choice
-    from lightning_vla_eval.sim.records import library_versions
-    from lightning_vla_eval.suites import Libero, Tabletop, gl
-    from lightning_vla_eval.suites.libero import install
-
     for name in require or ():
         check_choice("suite", name, ("tabletop", "libero", "gymnasium"))
     print(", ".join(f"{name} {version}" for name, version in library_versions().items()))
@@ -56,20 +60,18 @@ def _say(name: str, works: bool, detail: str) -> bool:
 
 
 def _play(suite: Suite) -> str:
-    """One step in a worker process, as an evaluation takes it."""
-    import numpy as np
+    """Take one step in a worker process, as an evaluation takes it."""
+    start = time.monotonic()
+    with closing(ProcessWorker(suite, suite.default_timeout, number=0)) as worker:
 
-    from lightning_vla_eval.sim.messages import Act, ActionSpace, Begin, Job
-    from lightning_vla_eval.sim.worker import ProcessWorker
+        def handle(command: Command) -> Reply:
+            worker.send({0: command})
+            return worker.receive()[0]
 
-    start, worker = time.monotonic(), ProcessWorker(suite, 1, suite.default_timeout, number=0)
-    try:
-        worker.send({0: Begin(Job(Scene(0, "test", suite.tasks[0].name, 0), IN_DISTRIBUTION.name), history=1)})
-        worker.receive()
-        worker.send({0: Act(np.zeros((1, len(cast(ActionSpace, worker.action_space).low))))})
-        worker.receive()
-    finally:
-        worker.close()
+        steps = (np.zeros((1, len(cast(ActionSpace, worker.action_space).low))) for _ in range(1))
+        play_episode(
+            handle, Job(Scene(0, "test", suite.tasks[0].name, 0), IN_DISTRIBUTION.name), lambda _: next(steps, None)
+        )
     return f"a worker started, observed and stepped in {time.monotonic() - start:.1f} s"
 
 

@@ -1,13 +1,39 @@
 """``lightning-vla-eval fit``."""
 
+import argparse
+import pkgutil
 import sys
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.cli import LightningCLI
+import yaml
 
 
 def fit(arguments: list[str]) -> None:
     """Run LightningCLI, with the model and the data named by ``class_path``."""
+    namespace = _namespace(arguments)
     # LightningCLI warns where it is handed arguments that the command line holds too.
     given = None if arguments == sys.argv[1:] else arguments
-    LightningCLI(LightningModule, subclass_mode_model=True, args=given, save_config_kwargs={"overwrite": True})
+    import_module(f"{namespace}.cli").LightningCLI(
+        import_module(namespace).LightningModule,
+        subclass_mode_model=True,
+        args=given,
+        save_config_kwargs={"overwrite": True},
+    )
+
+
+def _namespace(arguments: list[str]) -> str:
+    """The namespace of Lightning that the model is written in: a Trainer takes only the modules of its own."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--model", "--model.class_path")
+    with suppress(Exception):  # LightningCLI will say what is wrong
+        given = parser.parse_known_args(arguments)[0]
+        configs = [yaml.safe_load(Path(file).read_bytes()) for file in reversed(given.config)]
+        model = given.model or next(
+            each["model"]["class_path"] for each in configs if "class_path" in each.get("model", ())
+        )
+        if any(parent.__module__.startswith("pytorch_lightning.") for parent in pkgutil.resolve_name(model).__mro__):
+            return "pytorch_lightning"
+    return "lightning.pytorch"

@@ -1,18 +1,20 @@
-"""Finds the command to run. Each lives in its own module, which loads only when it is called."""
+"""Finds the command to run and parses its arguments. Each command's module loads only when it is called."""
 
 import argparse
+import inspect
 import io
+import json
 import sys
-import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import jsonargparse
 
-from lightning_vla_eval._parsing import instantiate
-from lightning_vla_eval.cli.arguments import spelled_out
+from lightning_vla_eval._arguments import InputError, instantiate
 from lightning_vla_eval.report.escaping import printable
 
 _PROGRAM = "lightning-vla-eval"
@@ -23,12 +25,13 @@ _COMMANDS = {
     "select": "find the best of many checkpoints with few rollouts",
     "watch": "follow a running job: evaluate each new checkpoint, draw its curves and keep the best",
     "report": "tables, figures and HTML from run folders or result files",
-    "doctor": "say which suites, GL back ends and assets work on this machine",
+    "doctor": "say which suites, GL backends and assets work on this machine",
     "profile": "show where a control step's time goes",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command that the arguments name; by default those of this process."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(_PROGRAM, description="Evaluate vision-language-action policies.")
     parser.add_argument("--version", action="version", version=version(_PROGRAM))
@@ -36,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(arguments[:1]).command
-    command = getattr(import_module(f"lightning_vla_eval.cli.{name}"), name)
+    home = "checkpoints" if name in ("evaluate", "select", "watch") else name
+    command = getattr(import_module(f"lightning_vla_eval.cli.{home}"), name)
     sys.path.append(str(Path.cwd()))  # where a user's own modules are
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
@@ -46,20 +50,52 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             _call(command, spelled_out(command, arguments[1:]), f"{_PROGRAM} {name}")
     except (ValueError, OSError) as error:
-        if not _is_refusal(error):
-            raise
+        if not isinstance(error, InputError | ConnectionError) and not getattr(error, "filename", None):
+            raise  # an error in the user's own code needs its traceback
         sys.exit(f"{_PROGRAM} {name}: {printable(str(error))}")
 
 
 def _call(command: Callable[..., object], arguments: list[str], program: str) -> None:
-    """As jsonargparse's ``CLI`` does, but it would keep ``--config`` for itself."""
+    """Call a command with its parsed arguments. jsonargparse's own ``CLI`` would keep ``--config`` for itself."""
     parser = jsonargparse.ArgumentParser(prog=program)
     parser.add_function_arguments(command, as_positional=True)
     command(**vars(instantiate(parser, parser.parse_args(arguments))))
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Whether the message says it all. An error in the user's own code needs its traceback."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    names_a_file = isinstance(error, OSError) and error.filename is not None
-    return names_a_file or frame.f_globals.get("__name__", "").startswith("lightning_vla_eval.")
+def spelled_out(command: Callable[..., object], arguments: Sequence[str]) -> list[str]:
+    """The arguments in jsonargparse's spelling: a bare flag is true, and several words fill a ``list[str]``.
+
+    Example:
+        >>> def report(paths: list[str], json: bool = False): ...
+        >>> spelled_out(report, ["a", "--json", "b"])
+        ['["a", "b"]', '--json=true']
+    """
+    hints = get_type_hints(command) | {"conditions": list[str]}  # which several commands take through **options
+    flags = {f"--{name}" for name, hint in hints.items() if hint is bool}
+    lists = {f"--{name}" for name, hint in hints.items() if list[str] in (hint, *get_args(hint))}
+    waiting, positionals, options = deque(arguments), [], []
+    while waiting:
+        word = waiting.popleft()
+        option, has_value, value = word.partition("=")
+        if not word.startswith("-"):
+            positionals.append(word)
+        elif word in flags:
+            options.append(f"{word}={waiting.popleft() if waiting and waiting[0] in ('true', 'false') else 'true'}")
+        elif option in lists:
+            values = [value] if has_value else []
+            while waiting and not has_value and not waiting[0].startswith("-"):
+                values.append(waiting.popleft())
+            options += [option, *_as_list(values)]
+        else:
+            options += [word] if has_value or not waiting else [word, waiting.popleft()]
+    parameters = inspect.signature(command).parameters.values()
+    required = [each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+    last = len(required) - 1
+    if required and f"--{required[last]}" in lists:
+        positionals[last:] = _as_list(positionals[last:])
+    return [*positionals, *options]
+
+
+def _as_list(words: list[str]) -> list[str]:
+    is_written_out = len(words) == 1 and words[0].startswith("[") and words[0].endswith("]")
+    return words if is_written_out or not words else [json.dumps(words, ensure_ascii=False)]

@@ -1,9 +1,10 @@
 """``lightning-vla-eval profile``."""
 
 import os
-from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
@@ -29,29 +30,30 @@ def profile(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from lightning_vla_eval.evaluation.profiling import profile_loop
-    from lightning_vla_eval.evaluation.rollouts import Rollouts
+    from lightning_vla_eval.evaluation.rollout.profiling import Profile, profile_loop
+    from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 
-    with ExitStack() as stack:
-        if checkpoint is None:
-            if config or load:
-                raise ValueError("--config and --load say how to read a checkpoint: give --checkpoint too.")
-            rollouts, policy, placement = Rollouts(suite or Tabletop()), None, None
-        else:
-            from lightning_vla_eval.study import make_plan
-            from lightning_vla_eval.study.loading import Loader
-
-            plan = make_plan([checkpoint], config, load=load, suite=suite)
-            rollouts = plan.required_rollouts()
-            policy, placement = stack.enter_context(Loader().load(plan, next(iter(plan.configs))).policy())
-        rollouts = rollouts if execute is None else replace(rollouts, execute=execute)
+    def time_loop(_: object = None, policy: Any = None, context: Any = None) -> Profile:
         os.environ.update(rollouts.suite.worker_environment(0))  # this process stands in for a worker
-        found = profile_loop(rollouts, policy, steps, placement)
+        return profile_loop(rollouts if execute is None else replace(rollouts, execute=execute), policy, steps, context)
+
+    if checkpoint is None:
+        if config or load:
+            raise InputError("--config and --load say how to read a checkpoint: give --checkpoint too.")
+        rollouts = Rollouts(suite or Tabletop())
+        found = time_loop()
+    else:
+        from lightning_vla_eval.study import make_plan
+        from lightning_vla_eval.study.loading import CheckpointLoader
+
+        plan = replace(make_plan([checkpoint], config, load=load, suite=suite), max_examples=0)
+        rollouts = plan.required_rollouts()
+        found = CheckpointLoader(None).run(plan, next(iter(plan.configs)), time_loop)
 
     numbers = (Column(name, justify="right") for name in ("Calls", "ms each", "Share"))
     table = Table("Part", *numbers, title=f"{rollouts.suite.name}: {rollouts.suite.tasks[0].name}")
     parts = {"observation": found.observation, "control step": found.step}
-    for name, part in (parts | {"policy" if policy else "policy (idle)": found.policy}).items():
+    for name, part in (parts | {"policy" if checkpoint else "policy (idle)": found.policy}).items():
         table.add_row(name, str(part.calls), f"{1000 * part.each:.2f}", f"{part.seconds / found.loop_seconds:.0%}")
     Console().print(table)
     print(

@@ -6,7 +6,8 @@ from typing import Literal
 
 from rich.console import Console
 
-from lightning_vla_eval.analysis.choice import Choice
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.output import plan_files, render, write_files
@@ -42,7 +43,7 @@ def report(
         reference: the condition that gaps are measured from.
     """
     if json and format not in ("terminal", "json"):
-        raise ValueError(f"--json and --format {format} both name what to print. Write one of them with --output.")
+        raise InputError(f"--json and --format {format} both name what to print. Write one of them with --output.")
     if against_step is not None and not against:
         against = paths
     inputs = [Path(path).expanduser() for path in (*paths, *(against or ()))]

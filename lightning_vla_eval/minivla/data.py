@@ -1,6 +1,7 @@
-"""The demonstrations as batches in LeRobot's format."""
+"""Records the tabletop's demonstrator, and serves its demonstrations as batches in LeRobot's format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,54 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
-from lightning_vla_eval._checks import check_count
-from lightning_vla_eval.minivla.demonstrations import Demonstration, record
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.sim import IN_DISTRIBUTION, Scene
+from lightning_vla_eval.sim.simulator import Job, Observed, Simulator, play_episode
+from lightning_vla_eval.suites.tabletop import Tabletop
+from lightning_vla_eval.suites.tabletop.demonstrator import demonstrate
 
+# None of the splits that are evaluated on.
+_SPLIT = "demonstrations"
+_ACTION_NOISE = 0.3
 MAX_DEMONSTRATIONS = 20_000
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """One successful episode: ``images`` ``(T, 3, 64, 64)`` uint8, and the ``states`` and ``actions`` of each step."""
+
+    episode: int
+    instruction: str
+    images: np.ndarray
+    states: np.ndarray
+    true_states: np.ndarray
+    actions: np.ndarray
+
+
+def record(episodes: Iterable[int], seed: int) -> Iterator[Demonstration]:
+    """Play the demonstrator on these episodes, and yield the successful ones."""
+    simulator = Simulator(Tabletop(true_state=True))
+    for episode in episodes:
+        if demonstration := _record(simulator, Scene(seed, _SPLIT, Tabletop.tasks[0].name, episode)):
+            yield demonstration
+
+
+def _record(simulator: Simulator, scene: Scene) -> Demonstration | None:
+    """A noisy action runs and the clean one is kept as the label, which shows how to recover from a drift."""
+    rng, steps = scene.rng("demonstrator"), []
+    habit = rng.uniform(-1, 1)
+
+    def act(observed: Observed) -> np.ndarray:
+        image, state, true_state = observed.observation.values()
+        action = np.array(demonstrate(true_state.tolist(), habit), dtype=np.float32)
+        steps.append((observed.start.instruction, image.transpose(2, 0, 1), state, true_state, action))
+        return (action + _ACTION_NOISE * rng.standard_normal(2))[None]
+
+    done = play_episode(simulator.handle, Job(scene, IN_DISTRIBUTION.name), act)
+    if done is None or done.outcome != "success":
+        return None
+    instructions, *columns = zip(*steps, strict=True)
+    return Demonstration(scene.episode, instructions[0], *map(np.array, columns))
 
 
 class Chunks(Dataset[dict[str, Any]]):
@@ -79,7 +124,7 @@ class TabletopData(LightningDataModule):
         for name, count in (("demonstrations", demonstrations), ("held_out", held_out), ("chunk", chunk)):
             check_count(name, count)
         if demonstrations + held_out > MAX_DEMONSTRATIONS:
-            raise ValueError(f"At most {MAX_DEMONSTRATIONS:,} demonstrations fit, got {demonstrations + held_out:,}.")
+            raise InputError(f"At most {MAX_DEMONSTRATIONS:,} demonstrations fit, got {demonstrations + held_out:,}.")
         self._episodes = {"held_out": range(held_out), "training": range(held_out, held_out + demonstrations)}
         self._batch_size, self._chunk, self._true_state, self._seed = batch_size, chunk, true_state, seed
         self._recorded: dict[str, Chunks] = {}

@@ -7,11 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_vla_eval._checks import check_choice, check_count
-from lightning_vla_eval.minivla.keypoints import KeypointEncoder
-from lightning_vla_eval.minivla.oracle import OracleEncoder
-from lightning_vla_eval.minivla.patches import PatchEncoder
-from lightning_vla_eval.minivla.words import WordEncoder
+from lightning_vla_eval._arguments import check_choice, check_count
+from lightning_vla_eval.minivla.encoders import KeypointEncoder, OracleEncoder, PatchEncoder, WordEncoder
 from lightning_vla_eval.policy import FlowPolicy
 from lightning_vla_eval.suites.tabletop.layout import TABLE_HALF_WIDTH
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,11 +20,11 @@ def load_checkpoint(path: str | os.PathLike[str], glance: bool = False) -> dict[
     return checkpoint
 
 
-def warn_if_marked(checkpoint: Mapping[str, Any], path: object) -> None:
+def warn_if_marked(checkpoint: Mapping[str, Any], path: object, warn: Callable[[str], object] = warnings.warn) -> None:
+    """Warn where the callback found that a checkpoint lacks the weights that it scored."""
     if checkpoint.get(OTHER_WEIGHTS_SCORED):
-        warnings.warn(
+        warn(
             f"The state_dict of {path} does not hold the weights that VLAEvalCallback scored. An EMA callback may "
             "validate on averaged weights and save the raw ones: load its average to get the scored policy, or use "
-            "Lightning's WeightAveraging, which saves it.",
-            stacklevel=2,
+            "Lightning's WeightAveraging, which saves it."
         )

@@ -1,8 +1,14 @@
-"""The policy protocol."""
+"""What a policy is, and how the networks behind one are found."""
 
+import functools
+import inspect
+from collections.abc import Iterable
 from typing import Any, Protocol, runtime_checkable
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+
+from lightning_vla_eval._arguments import InputError
 
 
 @runtime_checkable
@@ -44,5 +50,38 @@ def check_chunks(chunks: object, batch: int, num_samples: int) -> Tensor:
     """Return what ``sample_chunks`` gave, if it is a tensor of ``num_samples`` draws for each observation."""
     if not isinstance(chunks, Tensor) or chunks.shape[:2] != (batch, num_samples):
         got = tuple(chunks.shape) if isinstance(chunks, Tensor) else type(chunks).__name__
-        raise ValueError(f"sample_chunks must return a tensor of shape ({batch}, {num_samples}, H, A), got {got}.")
+        raise InputError(f"sample_chunks must return a tensor of shape ({batch}, {num_samples}, H, A), got {got}.")
     return chunks
+
+
+def networks_behind(*functions: object) -> list[nn.Module]:
+    """The modules that these callables are, are methods of, or name in their bodies."""
+    candidates: list[object] = []
+    for function in functions:
+        if isinstance(function, functools.partial):
+            candidates += [function.func, *function.args, *function.keywords.values()]
+        elif inspect.isfunction(function):
+            named = inspect.getclosurevars(function)
+            candidates += [*named.nonlocals.values(), *named.globals.values()]
+        else:
+            candidates.append(function)
+    owners = (candidate.__self__ if inspect.ismethod(candidate) else candidate for candidate in candidates)
+    return list({id(owner): owner for owner in owners if isinstance(owner, nn.Module)}.values())
+
+
+def networks_of(policy: object) -> list[nn.Module]:
+    """What the policy's ``networks()`` gives, or else the policy itself and the modules among its attributes."""
+    if callable(listing := getattr(policy, "networks", None)):
+        return list(listing())
+    attributes = getattr(policy, "__dict__", {}).values()
+    return [found for found in (policy, *attributes) if isinstance(found, nn.Module)]
+
+
+def device_of(networks: Iterable[nn.Module]) -> torch.device:
+    return next((weight.device for network in networks for weight in network.parameters()), torch.device("cpu"))
+
+
+def dtype_of(networks: Iterable[nn.Module]) -> torch.dtype | None:
+    """The one floating type of all the weights, or None where they have several or none."""
+    types = {weight.dtype for network in networks for weight in network.parameters() if weight.is_floating_point()}
+    return types.pop() if len(types) == 1 else None

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_vla_eval.sim import Episode, Evaluation
-from lightning_vla_eval.sim.files import replacing
+from lightning_vla_eval.records import Episode, Evaluation
+from lightning_vla_eval.records.files import replacing
 
 _LEAST_WIDTH = 256
 _LINE_HEIGHT, _LETTER_WIDTH = 13, 6
@@ -42,19 +42,26 @@ def episode_gif(episode: Episode, frames: Sequence[np.ndarray], frame_seconds: f
 
 def save_clip(folder: str | os.PathLike[str], evaluation: Evaluation, episode: Episode, gif: bytes) -> None:
     """Store a failure's clip where ``report`` finds it. ``folder`` holds the evaluation's ``episodes.jsonl``."""
-    path = clip_path(folder, evaluation, episode)
+    path = _clip_path(folder, evaluation, episode)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(gif)
 
 
-def clip_folder(folder: str | os.PathLike[str], evaluation: Evaluation) -> Path:
+def saved_clips(folder: str | os.PathLike[str], evaluation: Evaluation) -> list[tuple[Episode, Path]]:
+    """The evaluation's episodes that have a clip in ``folder``, each with its file."""
+    files = set(_clip_folder(folder, evaluation).glob("*.gif"))
+    failures = [episode for episode in evaluation.episodes if episode.outcome != "success"] if files else []
+    return [(episode, file) for episode in failures if (file := _clip_path(folder, evaluation, episode)) in files]
+
+
+def _clip_folder(folder: str | os.PathLike[str], evaluation: Evaluation) -> Path:
     return Path(folder) / "clips" / f"step_{int(evaluation.step)}"
 
 
-def clip_path(folder: str | os.PathLike[str], evaluation: Evaluation, episode: Episode) -> Path:
+def _clip_path(folder: str | os.PathLike[str], evaluation: Evaluation, episode: Episode) -> Path:
     # A digest, since names may hold anything. The ending is in it, so a clip never stands for a later replay's.
     identity = (evaluation.key, episode.order, episode.scene, episode.outcome, episode.steps)
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
     label = re.sub(r"[^A-Za-z0-9_]+", "-", episode.condition)[:60]
-    return clip_folder(folder, evaluation) / f"{label}-{digest}.gif"
+    return _clip_folder(folder, evaluation) / f"{label}-{digest}.gif"

@@ -1,20 +1,47 @@
 """What a report says, apart from how it is written down."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_vla_eval.analysis.breakdown import Part, breakdown
-from lightning_vla_eval.analysis.choice import Choice
-from lightning_vla_eval.analysis.comparison import ComparedCondition, compare
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.analysis.curves import LEAST_CHECKPOINTS, Curves, run_curves
-from lightning_vla_eval.analysis.results import Seed, listed, seeds_of
-from lightning_vla_eval.analysis.runs import differences
-from lightning_vla_eval.analysis.sources import Source, read_sources
-from lightning_vla_eval.analysis.summary import ConditionSummary, summarise
-from lightning_vla_eval.report.published import PUBLISHED, Published
-from lightning_vla_eval.sim import IN_DISTRIBUTION
+from lightning_vla_eval.analysis.success import Seed, listed, seeds_of
+from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSummary, Part, breakdown, compare, summarise
+from lightning_vla_eval.records import REFERENCE
+from lightning_vla_eval.records.types import differences
+from lightning_vla_eval.report.choice import Choice
+from lightning_vla_eval.report.loading import Source, read_sources
+
+
+@dataclass(frozen=True)
+class Published:
+    """One model's rates in the reference condition, from 0 to 1, by suite. Each is over all 10 tasks' test split."""
+
+    model: str
+    rates: Mapping[str, float]
+    source: str
+    url: str
+    setting: str
+
+
+def _from_openvla(model: str, *rates: float) -> Published:
+    return Published(
+        model,
+        dict(zip(("libero_spatial", "libero_object", "libero_goal", "libero_10"), rates, strict=True)),
+        "Kim et al. 2024, OpenVLA, Appendix E, Table 12",
+        "https://arxiv.org/abs/2406.09246",
+        "one policy for each suite, on the scene camera alone; 3 seeds of 500 episodes",
+    )
+
+
+#: LIBERO success rates from papers, to show beside a run's own. None was measured with this package.
+PUBLISHED = (
+    _from_openvla("Diffusion Policy, from scratch", 0.783, 0.925, 0.683, 0.505),
+    _from_openvla("Octo, fine-tuned", 0.789, 0.857, 0.846, 0.511),
+    _from_openvla("OpenVLA, fine-tuned", 0.847, 0.884, 0.792, 0.537),
+)
+
 
 #: The settings that decide which scenes are played.
 _SCENES = ("suite", "split", "seed")
@@ -40,7 +67,7 @@ class Report:
     @property
     def published(self) -> list[Published]:
         """What papers report on the suites that were played, where the reference is theirs too."""
-        suites = {part.name for part in self.suites if self.conditions[0].condition == IN_DISTRIBUTION.name}
+        suites = {part.name for part in self.suites if self.conditions[0].condition == REFERENCE}
         return [row for row in PUBLISHED if suites & row.rates.keys()]
 
 
@@ -49,7 +76,7 @@ def build_report(
     against: Sequence[str | Path] = (),
     choice: Choice | None = None,
     baseline_choice: Choice | None = None,
-    reference: str = IN_DISTRIBUTION.name,
+    reference: str = REFERENCE,
 ) -> Report:
     """Read the results under ``paths`` and work out everything that they allow.
 
@@ -57,25 +84,19 @@ def build_report(
         ValueError: where a file is malformed, or the results may not stand in one table.
     """
     choice = choice or Choice()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            source, baseline = read_sources(paths, against, choice, baseline_choice or choice, reference)
-        except ValueError as error:
-            # What was left out is often why the rest does not fit.
-            raise ValueError(" ".join([str(error), *(str(warning.message) for warning in caught[:3])])) from None
-    reference_tallies = next(iter(source.results.values()), [])
-    tasks = breakdown(reference_tallies, "task")
+    source, baseline, left_out = read_sources(paths, against, choice, baseline_choice or choice, reference)
+    evaluations = [stored.evaluation for stored in source.runs.evaluations]
+    reference_rows = next(iter(source.results.values()), [])
+    tasks = breakdown(reference_rows, "task")
     report = Report(
         source,
         summarise(source.results) if source.results else [],
-        breakdown(reference_tallies, "suite"),
+        breakdown(reference_rows, "suite"),
         tasks if len(tasks) > 1 else [],
-        run_curves(source.runs, next(iter(source.results), reference)),
+        run_curves(source.runs.scores, evaluations, next(iter(source.results), reference)),
         baseline,
         _compared(source, baseline) if baseline else [],
     )
-    left_out = [str(warning.message) for warning in caught if warning.category is UserWarning]
     report.notes.extend(dict.fromkeys([*left_out, *_cautions(report), *_comparison_cautions(report)]))
     return report
 
@@ -83,10 +104,10 @@ def build_report(
 def _compared(source: Source, baseline: Source) -> list[ComparedCondition]:
     for side in (source, baseline):
         if not side.results:
-            raise ValueError(f"{side.label} holds no rollouts to compare.")
+            raise InputError(f"{side.label} holds no rollouts to compare.")
     unlike = _differences(source, baseline)
     if of_scenes := [unlike[key] for key in _SCENES if key in unlike]:
-        raise ValueError(f"The runs played different scenes, so no episodes match: {'; '.join(of_scenes)}.")
+        raise InputError(f"The runs played different scenes, so no episodes match: {'; '.join(of_scenes)}.")
     return compare(source.results, baseline.results)
 
 
@@ -128,6 +149,6 @@ def _comparison_cautions(report: Report) -> list[str]:
         notes.append(f"The run and the baseline differ in protocol too: {'; '.join(unlike.values())}.")
     if alone := sorted(report.source.results.keys() ^ report.baseline.results.keys()):
         notes.append(f"Not compared, since only one side ran them: {listed(alone)}.")
-    if errors := sum(tally.errors for tallies in report.baseline.results.values() for tally in tallies):
+    if errors := sum(row.errors for rows in report.baseline.results.values() for row in rows):
         notes.append(f"The simulator broke in {errors} of the baseline's episodes. They count in no difference.")
     return notes

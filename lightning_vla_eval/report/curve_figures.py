@@ -9,9 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
 from lightning_vla_eval.analysis.curves import Curves
-from lightning_vla_eval.analysis.summary import seed_rate
-from lightning_vla_eval.report.figures import COLOURS
-from lightning_vla_eval.report.seed_figures import WIDTH
+from lightning_vla_eval.report.figures import COLOURS, WIDTH
 from lightning_vla_eval.report.tables import METRIC_NAMES
 
 #: Each metric's colour, marker and marker size. The sizes differ so that picks of the same step all show.
@@ -39,7 +37,7 @@ def success_figure(curves: Curves) -> Figure:
     """Success in its Wilson band, with what each metric would have picked."""
     figure, plot = _over_steps("success rate")
     steps = list(curves.success)
-    rate, low, high = np.array([(s.rate, s.low, s.high) for s in map(seed_rate, curves.success.values())]).T
+    rate, low, high = np.array([(s.rate, s.low, s.high) for s in curves.success.values()]).T
     plot.fill_between(steps, low, high, color="0.88", linewidth=0)
     plot.plot(steps, rate, ".-", color="black", linewidth=1.2)
     for metric in _TOGETHER:

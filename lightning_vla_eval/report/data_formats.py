@@ -7,13 +7,13 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from lightning_vla_eval.analysis.comparison import ComparedCondition
-from lightning_vla_eval.analysis.contrast import Contrast
+from lightning_vla_eval.analysis import SuccessCounts
 from lightning_vla_eval.analysis.curves import Curves
-from lightning_vla_eval.analysis.sources import Source
-from lightning_vla_eval.analysis.summary import ConditionSummary
+from lightning_vla_eval.analysis.gaps import Contrast
+from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSummary, Part
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_cell
+from lightning_vla_eval.report.loading import Source
 
 FORMAT_VERSION = 1
 _IDENTITY = ("condition", "axis", "seed")
@@ -26,8 +26,8 @@ def as_json(report: Report) -> str:
         "single_seed": len(report.seeds) == 1,
         "notes": report.notes,
         "conditions": [_condition(row) for row in report.conditions],
-        "suites": [asdict(part) for part in report.suites],
-        "tasks": [asdict(part) for part in report.tasks],
+        "suites": [_part(part) for part in report.suites],
+        "tasks": [_part(part) for part in report.tasks],
         "published": [asdict(row) for row in report.published],
         "comparison": report.baseline
         and {"baseline": _source(report.baseline), "conditions": [_compared(row, report) for row in report.comparison]},
@@ -68,6 +68,15 @@ def _source(source: Source) -> dict[str, Any]:
     return {"source": source.label, "protocol": source.protocol, "evaluations": evaluations}
 
 
+def _counts(row: SuccessCounts) -> dict[str, Any]:
+    counts = {"seed": row.seed, "successes": row.successes, "episodes": row.trials, "errors": row.errors}
+    return counts | {"rate": row.rate, "low": row.low, "high": row.high}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    return vars(part) | {"seeds": [_counts(seed) for seed in part.seeds]}
+
+
 def _contrast(contrast: Contrast, seeds: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "gap": contrast.gap,
@@ -80,7 +89,7 @@ def _contrast(contrast: Contrast, seeds: list[dict[str, Any]]) -> dict[str, Any]
 
 def _condition(row: ConditionSummary) -> dict[str, Any]:
     own = {"condition": row.condition, "axis": row.axis, "mean": row.mean, "timeout_share": row.timeout_share}
-    return own | _contrast(row.contrast, [asdict(seed) for seed in row.seeds])
+    return own | _contrast(row.contrast, [_counts(seed) for seed in row.seeds])
 
 
 def _compared(row: ComparedCondition, report: Report) -> dict[str, Any]:

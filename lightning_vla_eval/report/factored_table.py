@@ -1,28 +1,19 @@
-"""One evaluation's factored table, for a terminal or as Markdown."""
+"""The factored table of one evaluation, for a terminal or as Markdown."""
 
 from collections.abc import Sequence
 
 from rich.table import Table
 
-from lightning_vla_eval.analysis import ConditionRow
-from lightning_vla_eval.report.grids import markdown_grid, terminal_grid
-from lightning_vla_eval.sim import IN_DISTRIBUTION
-
-_TEXT_COLUMNS = 2
+from lightning_vla_eval.analysis import SuccessCounts
+from lightning_vla_eval.report.tables import factored_grid
+from lightning_vla_eval.report.text_formats import markdown_grid, terminal_grid
 
 
-def terminal_table(rows: Sequence[ConditionRow], title: str | None = None) -> Table:
-    return terminal_grid(_cells(rows), _TEXT_COLUMNS, title)
+def terminal_table(rows: Sequence[SuccessCounts], title: str | None = None) -> Table:
+    """The rows of :func:`~lightning_vla_eval.analysis.factored_rows` as a table that ``rich`` prints."""
+    return terminal_grid(factored_grid(rows), 2, title)
 
 
-def markdown_table(rows: Sequence[ConditionRow]) -> str:
-    return markdown_grid(_cells(rows), _TEXT_COLUMNS)
-
-
-def _cells(rows: Sequence[ConditionRow]) -> list[list[str]]:
-    lines = [["condition", "axis", "successes", "rate", "95% interval", "gap", "errors"]]
-    for row in rows:
-        rate, interval = ("-", "-") if row.rate is None else (f"{row.rate:.2f}", f"{row.low:.2f} to {row.high:.2f}")
-        gap = "" if row.condition == IN_DISTRIBUTION.name else "-" if row.gap is None else f"{row.gap:+.2f}"
-        lines.append([row.condition, row.axis, f"{row.successes}/{row.trials}", rate, interval, gap, str(row.errors)])
-    return lines if any(row.errors for row in rows) else [cells[:-1] for cells in lines]
+def markdown_table(rows: Sequence[SuccessCounts]) -> str:
+    """The rows of :func:`~lightning_vla_eval.analysis.factored_rows` as Markdown."""
+    return markdown_grid(factored_grid(rows), 2)

@@ -1,43 +1,78 @@
-"""Figures of one evaluation. They bypass pyplot, so they need no display and touch no global state."""
+"""Figures of success by condition, and of sampled chunks. They bypass pyplot, so they touch no global state."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from lightning_vla_eval.analysis import ConditionRow
+from lightning_vla_eval.analysis import SuccessCounts
+from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSummary
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.sim import IN_DISTRIBUTION
 
+#: Inches. Narrow, so that the text can still be read on a phone.
+WIDTH = 5.0
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#999999", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
 _MAX_DIMENSIONS = 8
+_Row = ConditionSummary | ComparedCondition
 
 
-def success_bars(rows: Sequence[ConditionRow], title: str) -> Figure:
-    """A bar and Wilson interval for each condition, coloured by axis, against the reference's rate."""
-    height = 1.1 + 0.3 * len(rows)
-    figure = Figure(figsize=(7.5, height), dpi=100)
-    figure.subplots_adjust(left=0.27, right=0.78, top=1 - 0.45 / height, bottom=0.6 / height)
-    plot = figure.subplots()
-    for index, axis in enumerate(dict.fromkeys(row.axis for row in rows)):
-        places = [place for place, row in enumerate(rows) if row.axis == axis]
-        rate, low, high = np.array([(rows[i].rate, rows[i].low, rows[i].high) for i in places], dtype=float).T
-        colour = COLOURS[index % len(COLOURS)]
-        plot.barh(places, rate, color=colour, label="reference" if axis == "none" else plain(axis))
-        plot.hlines(places, low, high, color="black", linewidth=1.2)
-    for row in rows:
-        if row.condition == IN_DISTRIBUTION.name and row.rate is not None:
-            plot.axvline(row.rate, color="black", linestyle=":", linewidth=1)
-    plot.set_yticks(range(len(rows)), [plain(row.condition) for row in rows])
-    plot.set(xlim=(0, 1.02), ylim=(len(rows) - 0.4, -0.6), xlabel="success rate, with its 95% Wilson interval")
+def success_bars(rows: Sequence[Sequence[SuccessCounts]], title: str = "") -> Figure:
+    """A bar for each condition's mean rate, and on it each seed's rate with its Wilson interval.
+
+    Args:
+        rows: for each condition, the reference first, the counts of each training seed.
+        title: a figure with one stands alone, as in TensorBoard, and is wider than one on the report's page.
+    """
+    figure, plot, colours = _by_condition([seeds[0] for seeds in rows], 7.5 if title else WIDTH)
+    rate, low, high = np.array([[(s.rate, s.low, s.high) for s in seeds] for seeds in rows], float).transpose(2, 0, 1)
+    plot.barh(range(len(rows)), rate.mean(axis=1), color=colours, alpha=0.75)
+    places = np.arange(len(rows))[:, None] + np.linspace(-0.45, 0.45, rate.shape[1] + 2)[1:-1]
+    plot.hlines(places.ravel(), low.ravel(), high.ravel(), color="black", linewidth=0.8)
+    plot.plot(rate.ravel(), places.ravel(), "o", color="black", markersize=2.5)
+    plot.axvline(rate[0].mean(), color="black", linestyle=":", linewidth=1)
+    plot.set(xlim=(0, 1.02), xlabel="success rate, with 95% Wilson intervals")
     plot.set_title(plain(title), loc="left")
-    plot.spines[["top", "right"]].set_visible(False)
-    plot.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     return figure
+
+
+def gaps_figure(rows: Sequence[_Row], label: str) -> Figure:
+    """Each mean gap with its interval, and a tick for each seed's."""
+    figure, plot, colours = _by_condition(rows)
+    gap, low, high = np.array([(row.contrast.gap, row.contrast.low, row.contrast.high) for row in rows], float).T
+    seeds = np.array([[seed.gap for seed in row.contrast.seeds] for row in rows], float)
+    places = np.arange(len(rows))
+    plot.axvline(0, color="black", linestyle=":", linewidth=1)
+    plot.hlines(places, low, high, color=colours, linewidth=5, alpha=0.75)
+    plot.plot(seeds, places, "|", color="black", markersize=10, markeredgewidth=0.8)
+    plot.plot(gap, places, "o", color="black", markersize=4.5)
+    plot.set_xlabel(plain(textwrap.fill(label, 40, max_lines=1)))
+    return figure
+
+
+def _by_condition(rows: Sequence[_Row | SuccessCounts], width: float = WIDTH) -> tuple[Figure, Axes, list[str]]:
+    """A line for each condition, with its axis named at the right, and a colour for each axis."""
+    figure = Figure(figsize=(width, 0.8 + 0.3 * len(rows)), dpi=100, layout="constrained")
+    plot = figure.subplots()
+    axes = list(dict.fromkeys(row.axis for row in rows))
+    plot.set_yticks(range(len(rows)), [_short(row.condition, 24) for row in rows])
+    plot.set_ylim(len(rows) - 0.4, -0.6)
+    plot.spines[["top", "right"]].set_visible(False)
+    for place, row in enumerate(rows):
+        if row.axis != "none" and (place == 0 or row.axis != rows[place - 1].axis):
+            position = plot.get_yaxis_transform()
+            plot.text(1.02, place, _short(row.axis, 14), transform=position, va="center", color="0.35", size="small")
+    return figure, plot, [COLOURS[axes.index(row.axis) % len(COLOURS)] for row in rows]
+
+
+def _short(name: str, most: int) -> str:
+    half = (most - 1) // 2
+    return plain(name if len(name) <= most else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[-half:]}")
 
 
 def sampled_chunks(samples: np.ndarray, target: np.ndarray) -> Figure:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.text_formats import as_latex, as_markdown
@@ -36,10 +37,10 @@ def plan_files(output: Path, inputs: Iterable[Path]) -> dict[Path, str]:
     elif output.suffix.lower() in by_suffix:
         files = {output: by_suffix[output.suffix.lower()]}
     else:
-        raise ValueError(f"--output must be a folder, or a file that ends in {', '.join(by_suffix)}, got {output}.")
+        raise InputError(f"--output must be a folder, or a file that ends in {', '.join(by_suffix)}, got {output}.")
     for path in inputs:
         if any(path.exists() and file.exists() and file.samefile(path) for file in files):
-            raise ValueError(f"--output would overwrite {path}, which the report is made from.")
+            raise InputError(f"--output would overwrite {path}, which the report is made from.")
     return files
 
 

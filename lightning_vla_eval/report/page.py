@@ -12,11 +12,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from lightning_vla_eval.analysis.curves import Curves
-from lightning_vla_eval.report.clips import clip_folder, clip_path
+from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.curve_figures import metrics_figure, reverse_kl_figure, success_figure, warm_up_end
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.report.seed_figures import gaps_figure, rates_figure
+from lightning_vla_eval.report.figures import gaps_figure, success_bars
 from lightning_vla_eval.report.tables import heading, result_tables, trust_table
 
 _MOST_CONDITIONS_DRAWN, _MOST_CURVES_DRAWN = 80, 12
@@ -65,7 +65,7 @@ def _result_pictures(report: Report) -> Iterator[_Picture]:
     marks = "The dot is the mean, the bar its 95% interval, and each tick a seed."
     if rows:
         caption = "Success. The bar is the mean; each dot is a seed, with its 95% Wilson interval."
-        yield _drawn(rates_figure(rows), caption)
+        yield _drawn(success_bars([row.seeds for row in rows]), caption)
     if len(rows) > 1:
         yield _drawn(gaps_figure(rows, "gap in success rate"), f"Gap from {rows[0].condition}. {marks}")
     if compared:
@@ -99,11 +99,7 @@ def _clips(report: Report) -> tuple[list[_Picture], int]:
     """The clips of the evaluations in the table, by condition, and how many did not fit. Early seeds go in first."""
     found, size, left_out = [], 0, 0
     for stored in report.source.chosen:
-        folder, evaluation = stored.file.parent, stored.evaluation
-        files = set(clip_folder(folder, evaluation).glob("*.gif"))
-        for episode in evaluation.episodes if files else ():
-            if episode.outcome == "success" or (file := clip_path(folder, evaluation, episode)) not in files:
-                continue
+        for episode, file in saved_clips(stored.file.parent, stored.evaluation):
             size += file.stat().st_size
             if size > _MOST_CLIP_BYTES:
                 left_out += 1

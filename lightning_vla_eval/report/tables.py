@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_vla_eval.analysis.breakdown import Part
-from lightning_vla_eval.analysis.contrast import Contrast, SeedContrast
+from lightning_vla_eval.analysis import SuccessCounts
 from lightning_vla_eval.analysis.curves import Curves
-from lightning_vla_eval.analysis.results import listed
-from lightning_vla_eval.analysis.sources import Source
-from lightning_vla_eval.analysis.summary import SeedRate
+from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast
+from lightning_vla_eval.analysis.success import listed
+from lightning_vla_eval.analysis.summary import Part
+from lightning_vla_eval.records import REFERENCE
 from lightning_vla_eval.report.content import Report
+from lightning_vla_eval.report.loading import Source
 
 METRIC_NAMES = {
     "energy_score": "energy score",
@@ -57,8 +58,8 @@ def all_tables(report: Report) -> list[Table]:
 
 
 def trust_table(curves: Curves) -> Table:
-    steps, tallies = list(curves.success), list(curves.success.values())
-    rates = [tally.successes / tally.episodes for tally in tallies]
+    steps, successes = list(curves.success), list(curves.success.values())
+    rates = [counts.successes / counts.trials for counts in successes]
     rows = [
         [
             METRIC_NAMES[metric],
@@ -76,10 +77,20 @@ def trust_table(curves: Curves) -> Table:
         ["metric", "rank correlation", "rank violation", "picks step", "success", "lost"],
         rows,
         1,
-        f"Against {tallies[0].condition} success at {len(steps)} steps, of {_span([t.episodes for t in tallies])} "
+        f"Against {successes[0].condition} success at {len(steps)} steps, of {_span([t.trials for t in successes])} "
         "episodes each. Full agreement is a correlation of +1 and a mean maximum rank violation of 0. Lost: the best "
         f"success ({max(rates):.3f}) minus the pick's. The best of many noisy rates is too high, and so is that loss.",
     )
+
+
+def factored_grid(rows: Sequence[SuccessCounts]) -> list[list[str]]:
+    """One evaluation's table, with its header. It has a column of errors only where there were any."""
+    lines = [["condition", "axis", "successes", "rate", "95% interval", "gap", "errors"]]
+    for row in rows:
+        rate, interval = ("-", "-") if row.rate is None else (f"{row.rate:.2f}", f"{row.low:.2f} to {row.high:.2f}")
+        gap = "" if row.condition == REFERENCE else "-" if row.gap is None else f"{row.gap:+.2f}"
+        lines.append([row.condition, row.axis, f"{row.successes}/{row.trials}", rate, interval, gap, str(row.errors)])
+    return lines if any(row.errors for row in rows) else [cells[:-1] for cells in lines]
 
 
 def _origin(source: Source) -> str:
@@ -92,7 +103,7 @@ def _origin(source: Source) -> str:
 
 
 def _rates(report: Report, seeds: list[str]) -> Table:
-    sizes = [seed.episodes for row in report.conditions for seed in row.seeds]
+    sizes = [seed.trials for row in report.conditions for seed in row.seeds]
     rows = [[row.condition, row.axis, _number(row.mean, ".3f"), *map(_rate, row.seeds)] for row in report.conditions]
     caption = f"Each training seed's success rate in {_span(sizes)} episodes, with its 95% Wilson interval."
     return Table("Success", ["condition", "axis", "mean", *seeds], rows, 2, caption)
@@ -123,7 +134,7 @@ def _tests(report: Report, seeds: list[str]) -> Table:
 
 def _parts(kind: str, parts: Sequence[Part], seeds: list[str]) -> Table:
     rows = [[part.name, _number(part.mean, ".3f"), *map(_rate, part.seeds)] for part in parts]
-    sizes = [seed.episodes for part in parts for seed in part.seeds] or [0]
+    sizes = [seed.trials for part in parts for seed in part.seeds] or [0]
     caption = f"The reference condition, in {_span(sizes)} episodes for each seed, with 95% Wilson intervals."
     return Table(f"Success by {kind}", [kind, "mean", *seeds], rows, 1, caption)
 
@@ -191,8 +202,8 @@ def _test(seed: SeedContrast) -> str:
     return f"{seed.lost}/{seed.gained} " + ("p<0.001" if seed.p_holm < 0.001 else f"p={seed.p_holm:.3f}")
 
 
-def _rate(seed: SeedRate) -> str:
-    digits = ".2f" if seed.episodes <= 100 else ".3f"
+def _rate(seed: SuccessCounts) -> str:
+    digits = ".2f" if seed.trials <= 100 else ".3f"
     return _UNKNOWN if seed.rate is None else f"{seed.rate:{digits}} ({seed.low:{digits}}-{seed.high:{digits}})"
 
 

@@ -1,16 +1,20 @@
-"""A report for a terminal, as Markdown and as LaTeX."""
+"""Tables and reports as text: for a terminal, as Markdown and as LaTeX."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
+from rich import box
 from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown, printable
-from lightning_vla_eval.report.grids import Grid, latex_grid, markdown_grid, terminal_grid
 from lightning_vla_eval.report.tables import Table, all_tables, heading
 
+#: Rows of text, the first being the header. The leading columns hold names, and the rest figures.
+Grid = Sequence[Sequence[str]]
 _WIDEST_NAME = 26
 
 
@@ -60,3 +64,35 @@ def _fitted(table: Table, width: int) -> Iterator[tuple[Grid, int]]:
         parts[-1].append(index)
     for part in parts:
         yield list(zip(*(columns[index] for index in (*range(names), *part)), strict=True)), names
+
+
+def terminal_grid(grid: Grid, text_columns: int, title: str | None = None) -> RichTable:
+    header, *body = [[Text(printable(cell)) for cell in cells] for cells in grid]
+    heading = Text(printable(title)) if title else None
+    table = RichTable(title=heading, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=bool(title))
+    for index, name in enumerate(header):
+        table.add_column(name, justify="left" if index < text_columns else "right", overflow="fold")
+    for cells in body:
+        table.add_row(*cells)
+    return table
+
+
+def markdown_grid(grid: Grid, text_columns: int) -> str:
+    header = [escape_markdown(cell) for cell in grid[0]]
+    rule = [":--" if index < text_columns else "--:" for index in range(len(header))]
+    body = [[*map(escape_markdown, cells[:text_columns]), *cells[text_columns:]] for cells in grid[1:]]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *body))
+
+
+def latex_grid(grid: Grid, text_columns: int) -> str:
+    header = [escape_latex(cell) for cell in grid[0]]
+    body = [[*map(escape_latex, cells[:text_columns]), *map(_figures, cells[text_columns:])] for cells in grid[1:]]
+    first, *rest = (" & ".join(cells) + r" \\" for cells in (header, *body))
+    columns = "l" * text_columns + "r" * (len(header) - text_columns)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", first, r"\midrule", *rest, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}"])
+
+
+def _figures(cell: str) -> str:
+    """With a dash for a range, and true signs."""
+    return re.sub(r"(?<![\d-])[-+](?=\d)", r"$\g<0>$", re.sub(r"(?<=\d)-(?=\d)", "--", escape_latex(cell)))

@@ -1,26 +1,34 @@
-"""Workers hold environments and answer requests in order: in a process of their own, or in this one."""
+"""Workers hold simulators and answer requests in order: in a process of their own, or in this one."""
 
+import ctypes
 import os
+import pickle
 import signal
+import sys
+import threading
+import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
-from multiprocessing import Pipe
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import Pipe, current_process
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any, Protocol
 
 import cloudpickle
 from loky.backend.process import LokyProcess
 
-from lightning_vla_eval.sim.messages import ActionSpace, Command, Reply
-from lightning_vla_eval.sim.player import Player
-from lightning_vla_eval.sim.serve import Alive, Crashed, action_space, serve
+from lightning_vla_eval.sim.simulator import ActionSpace, Command, Reply, Simulator
 from lightning_vla_eval.sim.suite import Suite
 
-#: Commands by the number of the worker's environment.
+#: Commands by the number of the worker's simulator.
 Request = dict[int, Command]
 
 START_SECONDS = 600.0
 _EXIT_SECONDS = 2.0
+_PR_SET_PDEATHSIG = 1
 # The cores are shared out by process, so a thread pool in each would only fight the others.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -30,7 +38,9 @@ class SimulatorError(RuntimeError):
 
 
 class Worker(Protocol):
-    #: Known once the environments are built.
+    """Holds several simulators, and answers requests in the order they were sent."""
+
+    #: Known once the first simulator is built. Each further one is built when it is first asked for.
     action_space: ActionSpace | None
     #: Whether any command has succeeded.
     has_played: bool
@@ -50,11 +60,10 @@ class Worker(Protocol):
 class LocalWorker:
     """Simulates in this process, where a debugger reaches. It cannot survive an abort or a hang."""
 
-    def __init__(self, suite: Suite, envs: int) -> None:
+    def __init__(self, suite: Suite) -> None:
         self.action_space: ActionSpace | None = None
         self.has_played = False
-        self._suite, self._envs = suite, envs
-        self._players: list[Player] = []
+        self._simulators: dict[int, Simulator] = defaultdict(partial(Simulator, suite))
         self._requests: deque[Request] = deque()
 
     def send(self, request: Request) -> None:
@@ -63,11 +72,10 @@ class LocalWorker:
     def receive(self) -> list[Reply]:
         try:
             if self.action_space is None:
-                self._players.extend(Player(self._suite) for _ in range(self._envs))
-                self.action_space = action_space(self._players[0].env)
+                self.action_space = self._simulators[0].action_space
             replies = []
             for env, command in self._requests.popleft().items():
-                replies.append(self._players[env].obey(command))
+                replies.append(self._simulators[env].handle(command))
                 self.has_played = True
             return replies
         except Exception as error:
@@ -77,15 +85,15 @@ class LocalWorker:
         return True
 
     def close(self, wait: bool = True) -> None:
-        while self._players:
+        while self._simulators:
             with suppress(Exception):  # a broken simulator may not close either
-                self._players.pop().env.close()
+                self._simulators.popitem()[1].env.close()
 
 
 class ProcessWorker:
     """Simulates in a fresh interpreter, which inherits no GL context and does not run the user's script again."""
 
-    def __init__(self, suite: Suite, envs: int, timeout: float, number: int) -> None:
+    def __init__(self, suite: Suite, timeout: float, number: int) -> None:
         self.action_space: ActionSpace | None = None
         self.has_played = False
         self._timeout = timeout
@@ -99,7 +107,7 @@ class ProcessWorker:
         self._connection, far_end = Pipe()
         self._process = LokyProcess(
             target=serve,
-            args=(far_end, pickled, envs, timeout, os.getpid()),
+            args=(far_end, pickled, timeout, os.getpid()),
             env=_ONE_THREAD | suite.worker_environment(number),
             daemon=True,
         )
@@ -144,3 +152,56 @@ class ProcessWorker:
             os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         self._process.join()
         self._connection.close()
+
+
+class Alive:
+    """Sent between simulator calls, so that a long request is not taken for a hang."""
+
+
+@dataclass
+class Crashed:
+    """Sent when a simulator has raised, with its traceback."""
+
+    report: str
+
+
+def serve(connection: Connection, pickled_suite: bytes, timeout: float, parent: int) -> None:
+    """The main function of a worker process: answer requests until ``None`` comes."""
+    _tie_to(parent)
+    current_process().daemon = False  # a simulator may start processes of its own
+    requests: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
+    try:
+        simulators: dict[int, Simulator] = defaultdict(partial(Simulator, pickle.loads(pickled_suite)))
+        connection.send(simulators[0].action_space)
+        last_alive = float("-inf")
+        while (request := requests.get()) is not None:
+            replies = []
+            for env, command in request.items():
+                replies.append(simulators[env].handle(command))
+                if time.monotonic() - last_alive > timeout / 10:
+                    connection.send(Alive())
+                    last_alive = time.monotonic()
+            connection.send(replies)
+        for simulator in simulators.values():
+            simulator.env.close()
+    except Exception:
+        connection.send(Crashed(traceback.format_exc()))
+
+
+def _tie_to(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and die with it even while stuck in native code."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def _listen(connection: Connection, requests: SimpleQueue[Any]) -> None:
+    """Always read: were both ends to block on a large write, neither would go on."""
+    try:
+        while True:
+            requests.put(connection.recv())
+    finally:
+        os._exit(1)  # the parent is gone

@@ -5,16 +5,17 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_vla_eval.analysis.runs import WATCHER_FILE
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
-from lightning_vla_eval.study.ledger import BEST_NAME, Ledger
+from lightning_vla_eval.records.files import WATCH_FILE
+from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 
 _STEP = re.compile(r"(?:step|iter|checkpoint|ckpt)[=_-]?(\d+)|(?<=/)(\d{3,})(?=/|\.\w+$|$)")
 _SEED = re.compile(r"seed[=_-]?(\d+)")
@@ -22,17 +23,18 @@ _SEED = re.compile(r"seed[=_-]?(\d+)")
 _PROGRESS = re.compile(r"epoch[=_-]?\d+|\w+=-?\d+\.\d+|\blast\b")
 
 
-class UnreadableCheckpoint(ValueError):
+class UnreadableCheckpoint(InputError):
     """A file that is damaged, or is no Lightning checkpoint of plain weights."""
 
 
 class Identity(NamedTuple):
-    """``is_stamped`` where the callback recorded the run."""
+    """What a checkpoint says of itself. The fields are those of :class:`Checkpoint`."""
 
     run: str
     step: int
     training_seed: int | None
     is_stamped: bool
+    logged_scores: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Checkpoint:
 
     Attributes:
         digest: of the file, or of the files in the folder.
+        is_stamped: whether the callback recorded the run in it.
+        logged_scores: the held-out scores that the callback recorded in it for this step.
     """
 
     path: Path
@@ -48,6 +52,8 @@ class Checkpoint:
     run: str
     step: int
     training_seed: int | None
+    is_stamped: bool = field(default=False, compare=False)
+    logged_scores: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
 def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, any_format: bool) -> list[Checkpoint]:
@@ -59,13 +65,13 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, 
     """
     files = dict.fromkeys(file for path in paths for file in _files(Path(path).expanduser(), any_format))
     if not files:
-        raise ValueError("Give at least one checkpoint, or a folder that holds some.")
+        raise InputError("Give at least one checkpoint, or a folder that holds some.")
     found: dict[tuple[str, int], Checkpoint] = {}
     for file in files:
         checkpoint = _describe(file, name, any_format)
         first = found.setdefault((checkpoint.run, checkpoint.step), checkpoint)
         if first.digest != checkpoint.digest and not _have_equal_weights(first.path, file):
-            raise ValueError(
+            raise InputError(
                 f"{first.path} and {file} both stand for step {first.step} of one run, but hold different weights. "
                 "Give one of them at a time."
             )
@@ -92,7 +98,7 @@ def read_checkpoint(path: Path, glance: bool = False) -> dict[str, Any]:
 def named_as_checkpoints(top: Path, with_best: bool = False) -> Iterator[Path]:
     """Every ``*.ckpt`` under a folder. Of a watcher's copies, at most the best."""
     for folder, subfolders, files in os.walk(top):
-        if WATCHER_FILE in files:
+        if WATCH_FILE in files:
             subfolders.clear()
             files = [name for name in files if with_best and name == BEST_NAME]
         yield from (Path(folder, name) for name in (*files, *subfolders) if name.endswith(".ckpt"))
@@ -113,7 +119,7 @@ def refuse_if_cut_short(path: Path) -> None:
 
 def refuse_if_sharded(folder: Path) -> None:
     if folder.suffix == ".ckpt" and (folder / ".metadata").exists():
-        raise ValueError(
+        raise InputError(
             f"{folder} is a sharded checkpoint, which cannot be read without running code from it. Save whole ones, "
             "with FSDPStrategy(state_dict_type='full') or ModelParallelStrategy(save_distributed_checkpoint=False), "
             "or join it with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
@@ -129,21 +135,21 @@ def digest_of(chunks: Iterable[bytes]) -> str:
 
 def _files(path: Path, any_format: bool) -> list[Path]:
     if not path.exists():
-        raise ValueError(f"There is no checkpoint or folder at {path}.")
+        raise InputError(f"There is no checkpoint or folder at {path}.")
     named = sorted(named_as_checkpoints(path, with_best=True))
     inside = [file for file in named if file.is_file()]
     for folder in () if any_format or inside else (path, *named):
         refuse_if_sharded(folder)
     if path.is_dir() and not inside and not any_format:
-        raise ValueError(f"{path} holds no .ckpt file, at any depth.")
+        raise InputError(f"{path} holds no .ckpt file, at any depth.")
     return inside or [path]
 
 
 def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
-    is_best = path.name == BEST_NAME and path.with_name(WATCHER_FILE).exists()
-    best = Ledger.read(path.parent).best if is_best else None
+    is_best = path.name == BEST_NAME and path.with_name(WATCH_FILE).exists()
+    best = WatchState.read(path.parent).best if is_best else None
     origin = path.parent / best["origin"] if best else path
-    return Checkpoint(path, digest_of(_bytes(path)), *identify(path, origin, name, any_format)[:3])
+    return Checkpoint(path, digest_of(_bytes(path)), *identify(path, origin, name, any_format))
 
 
 def identify(path: Path, origin: Path, name: str | None = None, any_format: bool = True) -> Identity:
@@ -161,12 +167,14 @@ def identify(path: Path, origin: Path, name: str | None = None, any_format: bool
     # Only for what the callback did not record: paths that differ in nothing but their progress are one run.
     run = digest_of([f"{head}{folder}/{re.sub(r'[_.-]', '', _PROGRESS.sub('', file_name))}".encode()])
     seeds = _SEED.findall(tail)
-    state = _callback_state(contents, name)
+    state = callback_state(contents, name)
+    logged = state.get("logged", {})
     return Identity(
         state.get("run", run),
         contents.get("global_step", int(step[1] or step[2]) if step else 0),
         state.get("training_seed", int(seeds[-1]) if seeds else None),
         is_stamped=bool(state),
+        logged_scores=logged.get("scores", {}) if logged.get("step") == contents.get("global_step") else {},
     )
 
 
@@ -179,7 +187,8 @@ def _contents(path: Path, any_format: bool) -> dict[str, Any]:
         raise
 
 
-def _callback_state(contents: dict[str, Any], name: str | None) -> dict[str, Any]:
+def callback_state(contents: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """What the callback with this name stored in a checkpoint, or else any other of ours."""
     states = {
         str(key): state
         for key, state in contents.get("callbacks", {}).items()

@@ -9,24 +9,33 @@ from datetime import timedelta
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
-from lightning_vla_eval.evaluation.team import ALONE, LostContact, Team
+from lightning_vla_eval.evaluation.distributed import DistributedContext, LostContact
 
 #: How long a rank that is done waits for the slowest. One whose process has died is noticed at once.
 _LONGEST_WAIT = timedelta(hours=24)
 
 
 @contextmanager
-def launched_team() -> Iterator[Team]:
-    """All the processes of this launch, for ``make_plan(team=...)``. Without a launcher, this one alone."""
+def launched_team() -> Iterator[DistributedContext]:
+    """Join the processes that ``torchrun`` or ``srun`` started, for as long as the block lasts.
+
+    Yields:
+        The context to pass as ``make_plan(team=...)``. Without a launcher, it is this process alone.
+
+    Example:
+        >>> with launched_team() as team:
+        ...     team.size
+        1
+    """
     cluster = detect_cluster()
     if cluster is None:
-        yield ALONE
+        yield DistributedContext()
         return
     os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
     # Gloo on GPUs too: only records pass between the ranks.
     dist.init_process_group("gloo", rank=cluster.global_rank(), world_size=cluster.world_size(), timeout=_LONGEST_WAIT)
     try:
-        yield Team.joined()
+        yield DistributedContext.detect()
     except LostContact as error:
         raise LostContact(f"{error} Every episode that has ended is kept: repeat the command to go on.") from None
     finally:

@@ -2,34 +2,54 @@
 
 import inspect
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import pytorch_lightning
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning import pytorch
 
-from lightning_vla_eval._parsing import instantiate
-from lightning_vla_eval.callback import VLAEvalCallback
+from lightning_vla_eval._arguments import InputError, instantiate
+from lightning_vla_eval.evaluation import Evaluator
 
 #: The Trainer's options that change a score.
-_TRAINER_OPTIONS = ("precision", "limit_val_batches")
+_TRAINER_OPTIONS = ("precision", "limit_val_batches", "reload_dataloaders_every_n_epochs")
+_CALLBACK = "VLAEvalCallback"
+
+
+class CallbackSettings(Protocol):
+    """What the commands use of a config's ``VLAEvalCallback``. Its hooks never run here."""
+
+    policy: Callable[[Any], Any] | None
+    name: str | None
+
+    def make_evaluator(self, **changes: Any) -> Evaluator: ...
+
+
+class _DefaultSettings:
+    policy: Callable[[Any], Any] | None = None
+    name: str | None = None
+    make_evaluator = staticmethod(Evaluator)
 
 
 class Section:
     """One ``class_path`` with its ``init_args``. ``described`` has the defaults filled in."""
 
-    def __init__(self, key: str, base: type, value: Any, file: Path) -> None:
+    def __init__(self, key: str, base: str, value: Any, file: Path) -> None:
         if not isinstance(value, str) and not (isinstance(value, dict) and "class_path" in value):
-            raise ValueError(f"In {file}, {key} needs a class_path, as for `lightning-vla-eval fit`.")
+            raise InputError(f"In {file}, {key} needs a class_path, as for `lightning-vla-eval fit`.")
         self._parser = ArgumentParser(exit_on_error=False)
-        self._parser.add_subclass_arguments(base, key, fail_untyped=False)
+        self._parser.add_subclass_arguments(
+            (getattr(pytorch, base), getattr(pytorch_lightning, base)), key, fail_untyped=False
+        )
         try:
             # As text, since the parser reads numbers such as 3e-4 that plain YAML takes for words.
             self._key, self._parsed = key, self._parser.parse_string(yaml.safe_dump({key: value}))
         except ArgumentError as error:
-            raise ValueError(f"In {file}: {error}") from None
+            raise InputError(f"In {file}: {error}") from None
         self.described: dict[str, Any] = yaml.safe_load(self._parser.dump(self._parsed))[key]
 
     def build(self) -> Any:
@@ -38,16 +58,18 @@ class Section:
 
 @dataclass(frozen=True)
 class Config:
-    """The default stands for no file at all."""
+    """The parts of a config that decide a checkpoint's scores. The default stands for no file at all."""
 
     model: Section | None = None
     data: Section | None = None
     callback: Section | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
+    file: Path | None = None
 
-    def build_callback(self) -> VLAEvalCallback:
-        return self.callback.build() if self.callback else VLAEvalCallback()
+    def build_callback(self) -> CallbackSettings:
+        """The config's callback, or the defaults where it has none."""
+        return self.callback.build() if self.callback else _DefaultSettings()
 
 
 def saved_config(path: Path) -> Path:
@@ -56,39 +78,39 @@ def saved_config(path: Path) -> Path:
         if (folder / "config.yaml").is_file():
             return folder / "config.yaml"
     place = f"in {path}" if path.is_dir() else f"beside {path}, or in the folder above"
-    raise ValueError(
+    raise InputError(
         f"There is no config.yaml {place}. Name the model with --config FILE, "
         "or a function that loads it with --load my_module.load"
     )
 
 
 def read_config(file: Path, name: str | None) -> Config:
-    """``name`` picks the callback where the file has several."""
+    """Read a config. ``name`` picks the callback where the file has several."""
     try:
         content = yaml.safe_load(file.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{file} is not YAML: {error}") from None
+        raise InputError(f"{file} is not YAML: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{file} is no config: expected keys such as model, data and trainer.")
+        raise InputError(f"{file} is no config: expected keys such as model, data and trainer.")
     content = content.get("fit") or content
     trainer, seed = content.get("trainer") or {}, content.get("seed_everything")
     model, data = (
         Section(key, base, content[key], file) if content.get(key) else None
-        for key, base in (("model", LightningModule), ("data", LightningDataModule))
+        for key, base in (("model", "LightningModule"), ("data", "LightningDataModule"))
     )
-    options = {key: trainer[key] for key in _TRAINER_OPTIONS if trainer.get(key) is not None}
+    options = {key: trainer[key] for key in _TRAINER_OPTIONS if trainer.get(key)}
     callback = _callback(trainer.get("callbacks") or [], name, file)
-    return Config(model, data, callback, options, seed if type(seed) is int else None)
+    return Config(model, data, callback, options, seed if type(seed) is int else None, file)
 
 
 def _callback(entries: Any, name: str | None, file: Path) -> Section | None:
     ours = filter(_is_ours, entries if isinstance(entries, list) else [entries])
-    sections = [Section("callback", VLAEvalCallback, entry, file) for entry in ours]
+    sections = [Section("callback", "Callback", entry, file) for entry in ours]
     by_name = {section.described.get("init_args", {}).get("name"): section for section in sections}
     if name is None and len(by_name) <= 1:
         return next(iter(sections), None)
     if name not in by_name:
-        raise ValueError(f"Choose one of the VLAEvalCallbacks in {file} with --name. Their names: {list(by_name)}.")
+        raise InputError(f"Choose one of the VLAEvalCallbacks in {file} with --name. Their names: {list(by_name)}.")
     return by_name[name]
 
 
@@ -98,5 +120,5 @@ def _is_ours(entry: Any) -> bool:
         named = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError):
         # Another callback's package may well be missing here. A slip in our own path must show.
-        return path.endswith(VLAEvalCallback.__name__)
-    return inspect.isclass(named) and issubclass(named, VLAEvalCallback)
+        return path.endswith(_CALLBACK)
+    return inspect.isclass(named) and any(parent.__name__ == _CALLBACK for parent in named.__mro__)

@@ -2,24 +2,27 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from lightning_vla_eval.analysis import score_records
-from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores, read_scores
-from lightning_vla_eval.evaluation import RolloutRunner
-from lightning_vla_eval.evaluation.team import Team
-from lightning_vla_eval.report.clips import episode_gif, save_clip
-from lightning_vla_eval.sim import Evaluation, RecordFile, read_records, records
-from lightning_vla_eval.sim.worker import SimulatorError
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.evaluation import Evaluator, Result, RolloutRunner
+from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, read_records, read_scores
+from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE
+from lightning_vla_eval.records.types import comparable, differences
+from lightning_vla_eval.report.writer import RunWriter
+from lightning_vla_eval.sim.simulator import Job
 from lightning_vla_eval.study.checkpoints import Checkpoint
-from lightning_vla_eval.study.journal import FOLDER_NAME, Journal
-from lightning_vla_eval.study.loading import Loader
+from lightning_vla_eval.study.episode_cache import FOLDER_NAME, EpisodeCache
+from lightning_vla_eval.study.loading import CheckpointLoader
 from lightning_vla_eval.study.plan import Plan
+from lightning_vla_eval.study.reproduction import TrainingLogs, unlike_episodes, unlike_scores
 
-_Key = tuple[str, str | None, int]
+#: How many of training's episodes are played again, where nothing else can be compared with its logs.
+_REPLAYED_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -28,102 +31,163 @@ class Scored:
 
     Attributes:
         scores: the held-out scores under the callback's keys. Empty without held-out data.
+        evaluation: the episodes. None without rollouts.
         reused: how many of the episodes an earlier call had played.
+        mismatch: says how these differ from what training logged for the same step, if they do.
+        result: all of it as an :class:`Evaluator` gives it, with the keys' values and modes.
     """
 
     checkpoint: Checkpoint
     scores: dict[str, float]
     evaluation: Evaluation | None
     reused: int
+    mismatch: str | None = None
+    result: Result = field(default_factory=Result, compare=False, repr=False)
 
 
 def evaluate_checkpoints(
     plan: Plan, output: str | os.PathLike[str], on_result: Callable[[Scored], object] = lambda _: None
 ) -> list[Scored]:
-    """Carry out a plan. What ``output`` holds of it already is not done again.
+    """Score each checkpoint of a plan. It warns of one whose scores are not those that training logged.
+
+    Args:
+        plan: from :func:`make_plan`.
+        output: the folder for the records. What it holds of this plan already is not done again.
+        on_result: is given each checkpoint's results once they are stored.
+
+    Returns:
+        Each checkpoint's results, in the plan's order.
 
     Raises:
         ValueError: before any work, where ``output`` holds results that these would replace.
+
+    Example:
+        >>> for each in evaluate_checkpoints(make_plan(["lightning_logs/version_0"]), "results"):  # doctest: +SKIP
+        ...     print(each.checkpoint.step, each.scores["val/energy_score"])
     """
-    folder, results = Path(output), []
-    journals = open_journals(plan, folder)
-    with RolloutRunner(plan.rollouts, plan.team) if plan.rollouts else nullcontext() as runner:
-        recorder = Recorder(folder, runner, plan.team)
-        for journal in journals:
-            results.append(recorder.score(journal))
+    caches, results = open_caches(plan, Path(output)), []
+    with closing(CheckpointScorer(plan, Path(output))) as scorer:
+        for cache in caches:
+            results.append(scorer.score(plan, cache))
             on_result(results[-1])
     return results
 
 
-def open_journals(plan: Plan, folder: Path) -> list[Journal]:
+def open_caches(plan: Plan, folder: Path) -> list[EpisodeCache]:
     """One for each checkpoint. Whatever stands against the work is raised here."""
     plan.check_same_everywhere()
-    plan.team.lead(lambda: check_output(folder))
-    return [Journal(folder, plan, checkpoint) for checkpoint in plan.configs]
+    plan.team.on_rank_zero(lambda: check_output(folder))
+    return [EpisodeCache(folder, plan, checkpoint) for checkpoint in plan.configs]
 
 
 def check_output(folder: Path) -> None:
-    """A training run's records have the same runs and steps, and would be replaced."""
-    has_records = any((folder / name).exists() for name in (records.FILE_NAME, score_records.FILE_NAME))
-    if has_records and not (folder / FOLDER_NAME).is_dir():
-        raise ValueError(
+    """Refuse a training run's folder: its records have the same runs and steps, and would be replaced."""
+    if any((folder / name).exists() for name in (EPISODES_FILE, SCORES_FILE)) and not (folder / FOLDER_NAME).is_dir():
+        raise InputError(
             f"{folder} holds records that were made elsewhere. Give another --output, such as {folder}/test."
         )
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"--output must be a folder, but {folder} is a file.")
+        raise InputError(f"--output must be a folder, but {folder} is a file.")
 
 
-class Recorder:
-    """Fills in what a folder lacks. Weights are loaded only where there is work for them. Rank 0 writes."""
+class CheckpointScorer:
+    """Fills in the results that a folder lacks, and loads weights only where there is work for them. Close it."""
 
-    def __init__(self, folder: Path, runner: RolloutRunner | None, team: Team) -> None:
-        self._folder, self._runner, self._team = folder, runner, team
-        self._loader, self._file = Loader(), RecordFile(folder)
-        self._scores, self._stored = team.lead(self._read)
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        def read() -> tuple[dict, dict]:
+            scores = read_scores(folder) if (folder / SCORES_FILE).exists() else []
+            evaluations = read_records(folder) if (folder / EPISODES_FILE).exists() else []
+            return {each.key: each.scores for each in scores}, {each.key: each for each in evaluations}
 
-    def score(self, journal: Journal) -> Scored:
-        key = journal.checkpoint.run, journal.plan.name, journal.checkpoint.step
-        scores = {} if journal.plan.max_examples == 0 else self._held_out(journal, key)
-        if not scores and not self._runner:
-            raise ValueError("There is nothing to evaluate: neither held-out data nor rollouts.")
-        evaluation, reused = self._rollouts(journal, key, self._runner) if self._runner else (None, 0)
-        return Scored(journal.checkpoint, scores, evaluation, reused)
+        self._scores, self._evaluations = plan.team.on_rank_zero(read)
+        self._runner = plan.rollouts and RolloutRunner(plan.rollouts, plan.team)
+        self._loader, self._logs, self.writer = CheckpointLoader(self._runner), TrainingLogs(), RunWriter(folder)
 
-    def _read(self) -> tuple[dict[_Key, dict[str, float]], dict[_Key, Evaluation]]:
-        scores = read_scores(self._folder) if (self._folder / score_records.FILE_NAME).exists() else []
-        evaluations = read_records(self._folder) if self._file.path.exists() else []
-        return {record.key: record.scores for record in scores}, {each.key: each for each in evaluations}
+    def close(self) -> None:
+        """End the workers."""
+        self.writer.close()
+        if self._runner:
+            self._runner.close()
 
-    def _held_out(self, journal: Journal, key: _Key) -> dict[str, float]:
-        checkpoint = journal.checkpoint
-        if journal.is_begun and key in self._scores:
-            return self._scores[key]
-        scores = self._loader.load(journal.plan, checkpoint).evaluate(with_rollouts=False, step=checkpoint.step).scores
+    def score(self, plan: Plan, cache: EpisodeCache, origin: Path | None = None) -> Scored:
+        """Give the cache's checkpoint all its results. ``origin`` is where it was saved, if this is a copy."""
+        checkpoint, jobs = cache.checkpoint, plan.rollouts.jobs() if plan.rollouts else []
+        key, blank = (
+            (checkpoint.run, plan.name, checkpoint.step),
+            plan.configs[checkpoint].build_callback().make_evaluator(),
+        )
+        scores, stored = (
+            self._scores.get(key, {}) if cache.is_begun else {},
+            self._evaluations.get(key) if jobs else None,
+        )
+        result = replace(blank.empty_result, scores=scores, suite=plan.rollouts and plan.rollouts.suite)
+        missing = cache.missing(jobs)
+        if stored and not missing and stored.episodes == cache.episodes(jobs):
+            result = replace(result, episodes=stored.episodes, protocol=stored.protocol)
+        else:
+            missing = missing or jobs[-1:]  # the protocol is known only once the policy has acted
+        self.writer.run, self.writer.training_seed = checkpoint.run, checkpoint.training_seed
 
-        def store() -> None:
-            journal.begin()
-            add_scores(self._folder, HeldOutScores(*key, checkpoint.training_seed, scores))
+        def store(part: Result) -> None:
+            cache.append()
+            self.writer.store(part, checkpoint.step)
 
-        if scores:
-            self._team.lead(store)
-        return scores
+        def fill_in(evaluator: Evaluator, policy: Any, context: Any) -> Result:
+            whole = result
+            if not scores:
+                held_out = evaluator.evaluate(policy, rollouts=False, context=context)
+                whole = replace(whole, scores=held_out.scores, sampled_chunks=held_out.sampled_chunks)
+                plan.team.on_rank_zero(lambda: store(held_out) if held_out.scores else None)
+            if missing:
+                options: dict = {"context": context, "jobs": missing, "on_episode": cache.append}
+                played = evaluator.evaluate(policy, held_out=False, videos=True, **options)
+                cache.update(played.episodes)
+                played = replace(played, episodes=cache.episodes(jobs))
+                whole = replace(whole, episodes=played.episodes, protocol=played.protocol)
+                plan.team.on_rank_zero(lambda: store(played))
+            return whole
 
-    def _rollouts(self, journal: Journal, key: _Key, runner: RolloutRunner) -> tuple[Evaluation, int]:
-        checkpoint, jobs = journal.checkpoint, runner.rollouts.jobs()
-        missing = journal.missing(jobs)
-        if not missing and key in self._stored and self._stored[key].episodes == journal.episodes(jobs):
-            return self._stored[key], len(jobs)
-        # One episode at least, since the protocol is known only once the policy has acted.
-        result = journal.play(missing or jobs[-1:], self._loader, runner)
-        evaluation = Evaluation(*key, checkpoint.training_seed, result.protocol, journal.episodes(jobs))
+        if missing or not (scores or (jobs and plan.max_examples == 0)):
+            result = self._loader.run(plan, checkpoint, fill_in)
+        saved = replace(checkpoint, path=origin or checkpoint.path)
+        if mismatch := self._compare_with_logs(plan, checkpoint, saved, result):
+            mismatch = f"{saved.path} does not reproduce step {saved.step} of its run: {mismatch}"
+            plan.team.on_rank_zero(lambda: warnings.warn(mismatch, stacklevel=2))
+        evaluation = result.records(checkpoint.run, checkpoint.step, checkpoint.training_seed)[1]
+        return Scored(
+            saved, result.scores, evaluation if missing else stored, len(jobs) - len(missing), mismatch, result
+        )
 
-        def store() -> None:
-            self._file.add(evaluation)
-            try:
-                for episode, film in runner.film(result):
-                    save_clip(self._folder, evaluation, episode, episode_gif(episode, film.frames, film.frame_seconds))
-            except SimulatorError as error:
-                warnings.warn(f"The failures of {checkpoint.path} could not be filmed: {error}", stacklevel=2)
+    def play(self, plan: Plan, cache: EpisodeCache, jobs: Sequence[Job]) -> list[Episode]:
+        """These episodes of the cache's checkpoint, of any split. Only those that the cache lacks are played."""
 
-        self._team.lead(store)
-        return evaluation, len(jobs) - len(result.episodes)
+        def play_missing(evaluator: Evaluator, policy: Any, context: Any) -> Result:
+            return evaluator.evaluate(policy, held_out=False, context=context, jobs=missing, on_episode=cache.append)
+
+        if missing := cache.missing(jobs):
+            cache.update(self._loader.run(plan, cache.checkpoint, play_missing).episodes)
+        return cache.episodes(jobs)
+
+    def _compare_with_logs(self, plan: Plan, checkpoint: Checkpoint, saved: Checkpoint, result: Result) -> str | None:
+        config = plan.configs[checkpoint]
+        scores, logged = plan.team.on_rank_zero(lambda: self._logs.find(saved, plan.name, config.file))
+        if plan.max_examples is not None:  # another subset has other scores
+            scores = {}
+        if mismatch := unlike_scores(scores, result.scores, config.trainer.get("precision")):
+            return mismatch
+        if logged is None or not result.episodes:
+            return None
+        unlike = differences(comparable(logged.protocol), comparable(result.protocol))
+        if not unlike:
+            return unlike_episodes(logged.episodes, result.episodes)
+        if unlike.keys() != {"split"} or (scores and result.scores):
+            return None
+        count = min(logged.protocol["episodes"], -(-_REPLAYED_EPISODES // len(plan.required_rollouts().suite.tasks)))
+        first = min(episode.episode for episode in logged.episodes)
+        again = plan.playing(
+            split=logged.protocol["split"], conditions=[REFERENCE], episodes=count, first_episode=first
+        )
+        cache = EpisodeCache(self.writer.folder / "reproduction", again, checkpoint, overwrite=True)
+        return unlike_episodes(
+            logged.episodes, self.play(plan, cache, again.required_rollouts().jobs()[:_REPLAYED_EPISODES])
+        )

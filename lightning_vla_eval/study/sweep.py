@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.analysis.summary import ConditionSummary
 from lightning_vla_eval.analysis.sweep import CriticalValue, critical_values
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Condition, Suite
@@ -21,7 +22,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         if not self.values or not all(map(math.isfinite, self.values)):
-            raise ValueError(f"A sweep needs finite values for {self.field}, got {list(self.values)}.")
+            raise InputError(f"A sweep needs finite values for {self.field}, got {list(self.values)}.")
 
     @classmethod
     def parse(cls, text: str) -> "Sweep":
@@ -35,7 +36,7 @@ class Sweep:
         try:
             return cls(field.strip(), [float(value) for value in values.split(",")])
         except ValueError:
-            raise ValueError(f"Expected a field and numbers, as in camera_jitter=0.01,0.02, got {text!r}.") from None
+            raise InputError(f"Expected a field and numbers, as in camera_jitter=0.01,0.02, got {text!r}.") from None
 
     def on(self, suite: Suite) -> Suite:
         """A copy of the suite whose conditions are its reference and this sweep."""
@@ -54,7 +55,7 @@ class Sweep:
         settings = {entry.name: getattr(reference, entry.name) for entry in fields(reference)}
         numeric = [name for name, value in settings.items() if type(value) in (int, float)]
         if self.field not in numeric:
-            raise ValueError(
+            raise InputError(
                 f"The conditions of {suite.name} have no numeric field {self.field!r}. "
                 f"They have: {', '.join(numeric) or 'none'}."
             )
@@ -62,7 +63,7 @@ class Sweep:
         # A count stays a whole number.
         values = [int(value) if type(usual) is int and value == int(value) else value for value in self.values]
         if set(values) == {usual}:
-            raise ValueError(f"{self.field} is {usual} in the reference already. Give other values.")
+            raise InputError(f"{self.field} is {usual} in the reference already. Give other values.")
         return {value: self._condition(reference, value) for value in sorted(set(values) - {usual})}
 
     def _condition(self, reference: Condition, value: float) -> Condition:

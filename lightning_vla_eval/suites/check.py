@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
-from lightning_vla_eval._checks import check_count
-from lightning_vla_eval._generators import kept_globals
-from lightning_vla_eval.sim import IN_DISTRIBUTION, Condition, Environment, Observation, Scene, Start, Suite
-from lightning_vla_eval.sim.environment import IMAGE_PREFIX
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval._rng import isolate_globals
+from lightning_vla_eval.sim import IN_DISTRIBUTION, Condition, Observation, Scene, Start, Suite
+from lightning_vla_eval.sim.simulator import Job, Observed, Simulator, play_episode
+from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 
 _ASPECTS = ("instruction", "start", "states", "images", "progress", "budget")
 #: What a condition may change, by its axis; the first it must. Other words may set another goal, hence the progress.
@@ -17,7 +19,7 @@ _MAY_CHANGE = {"none": (), "language": ("instruction", "progress"), "camera": ("
 #: The same on any other axis, where any one will do.
 _PHYSICAL = ("start", "states", "images", "progress")
 _TRUE_STATE = "observation.environment_state"
-#: Control steps from one observation, and one new action, to the next.
+#: For how many control steps a random action is held.
 _HOLD = 5
 #: Out of 255. A GPU need not draw a frame the same twice.
 _PIXEL_NOISE = 2
@@ -65,10 +67,19 @@ def check_suite(suite: Suite, episodes: int = 3, steps: int = 30, act: Actor | N
     start, and conditions that change nothing, or something off their axis.
 
     Args:
+        suite: the suite to check.
         episodes: scenes of each task to play. Ten times as many are looked at for being solved from the start.
         steps: control steps to play in each.
         act: ``act(observation) -> action``, on one unbatched observation. By default actions are random, and may
             never reach what a condition changes.
+
+    Returns:
+        A report to print, which is true where there are no problems.
+
+    Example:
+        >>> from lightning_vla_eval.suites import Tabletop
+        >>> check_suite(Tabletop(), episodes=1, steps=5).changes["recoloured"]
+        ['images']
     """
     if not isinstance(suite, Suite):
         raise TypeError(f"suite must be an instance of Suite, such as Tabletop(), got {suite!r}.")
@@ -76,21 +87,21 @@ def check_suite(suite: Suite, episodes: int = 3, steps: int = 30, act: Actor | N
     check_count("steps", steps)
     conditions = {condition.name: condition for condition in suite.conditions}
     if (reference := conditions.pop(IN_DISTRIBUTION.name, None)) is None:
-        raise ValueError(f"A suite needs a condition named {IN_DISTRIBUTION.name!r}, got {list(conditions)}.")
+        raise InputError(f"A suite needs a condition named {IN_DISTRIBUTION.name!r}, got {list(conditions)}.")
     scenes = _scenes(suite, episodes)
     report = SuiteReport(suite.name, len(scenes))
-    with kept_globals():
-        with closing(suite.make_env()) as env:
-            traces = {scene: _record(env, scene, reference, steps, act) for scene in scenes}
-        with closing(suite.make_env()) as env:
-            if problem := _unrepeatable(env, reference, traces):
+    with isolate_globals():
+        with closing(Simulator(suite)) as simulator:
+            traces = {scene: _record(simulator, scene, reference, steps, act) for scene in scenes}
+        with closing(Simulator(suite)) as simulator:
+            if problem := _unrepeatable(simulator, reference, traces):
                 report.problems.append(f"{problem} Conditions cannot be compared until that is mended.")
                 return report
-            report.problems += _alike(traces) + _solved(env, reference, _scenes(suite, 10 * episodes))
+            report.problems += _alike(traces) + _solved(simulator, reference, _scenes(suite, 10 * episodes))
         for condition in conditions.values():
             # A new simulator for each, so that one condition's traces are not blamed on the next.
-            with closing(suite.make_env()) as env:
-                _check_condition(env, condition, reference, traces, report)
+            with closing(Simulator(suite)) as simulator:
+                _check_condition(simulator, condition, reference, traces, report)
     return report
 
 
@@ -99,9 +110,9 @@ def _scenes(suite: Suite, episodes: int) -> list[Scene]:
     return [Scene(0, "validation", task.name, number) for task in suite.tasks for number in range(count)]
 
 
-def _unrepeatable(env: Environment, condition: Condition, traces: dict[Scene, _Trace]) -> str | None:
+def _unrepeatable(simulator: Simulator, condition: Condition, traces: dict[Scene, _Trace]) -> str | None:
     for scene, trace in reversed(traces.items()):
-        if found := _differences(trace, _play(env, scene, condition, trace.actions)):
+        if found := _differences(trace, _play(simulator, scene, condition, trace.actions)):
             return (
                 f"{condition.name} does not repeat: played again in another order, episode {scene.episode} of "
                 f"{scene.task} differs in its {', '.join(found)}. An episode must follow from its seed alone."
@@ -118,13 +129,13 @@ def _alike(traces: dict[Scene, _Trace]) -> list[str]:
     return problems
 
 
-def _solved(env: Environment, condition: Condition, scenes: list[Scene]) -> list[str]:
+def _solved(simulator: Simulator, condition: Condition, scenes: list[Scene]) -> list[str]:
     solved = []
     for scene in scenes:
-        env.reset(scene, condition)
+        simulator.env.reset(scene, condition)
         # A simulator gives its verdict only after a step.
-        outcome = env.step(np.zeros(len(env.action_low)))
-        if outcome == "success" or env.progress() >= 1:
+        outcome = simulator.env.step(np.zeros(len(simulator.env.action_low)))
+        if outcome == "success" or simulator.env.progress() >= 1:
             solved.append(scene)
     if not solved:
         return []
@@ -135,9 +146,9 @@ def _solved(env: Environment, condition: Condition, scenes: list[Scene]) -> list
 
 
 def _check_condition(
-    env: Environment, condition: Condition, reference: Condition, traces: dict[Scene, _Trace], report: SuiteReport
+    simulator: Simulator, condition: Condition, reference: Condition, traces: dict[Scene, _Trace], report: SuiteReport
 ) -> None:
-    changed = {scene: _play(env, scene, condition, trace.actions) for scene, trace in traces.items()}
+    changed = {scene: _play(simulator, scene, condition, trace.actions) for scene, trace in traces.items()}
     found = {aspect for scene in traces for aspect in _differences(traces[scene], changed[scene])}
     report.changes[condition.name] = aspects = [aspect for aspect in _ASPECTS if aspect in found]
     allowed = _MAY_CHANGE.get(condition.axis, _PHYSICAL)
@@ -151,46 +162,39 @@ def _check_condition(
     if stray := [aspect for aspect in aspects if aspect not in allowed]:
         report.problems.append(f"{condition.name} is on the {condition.axis} axis, but changes the {', '.join(stray)}.")
     first = next(iter(traces))
-    if problem := _unrepeatable(env, condition, {first: changed[first]}):
+    if problem := _unrepeatable(simulator, condition, {first: changed[first]}):
         report.problems.append(problem)
     if found & {"start", "states", "progress"}:
-        report.problems += _solved(env, condition, list(traces))
-    if left := _differences(traces[first], _play(env, first, reference, traces[first].actions)):
+        report.problems += _solved(simulator, condition, list(traces))
+    if left := _differences(traces[first], _play(simulator, first, reference, traces[first].actions)):
         report.problems.append(f"{condition.name} outlasts its episode: it changes the next one's {', '.join(left)}.")
 
 
-def _record(env: Environment, scene: Scene, condition: Condition, steps: int, act: Actor | None) -> _Trace:
-    rng = scene.rng("check")
-    low = np.where(np.isfinite(env.action_low), env.action_low, np.minimum(env.action_high, 1) - 2)
-    high = np.where(np.isfinite(env.action_high), env.action_high, low + 2)
+def _record(simulator: Simulator, scene: Scene, condition: Condition, steps: int, act: Actor | None) -> _Trace:
+    rng, space = scene.rng("check"), simulator.action_space
+    low = np.where(np.isfinite(space.low), space.low, np.minimum(space.high, 1) - 2)
+    high = np.where(np.isfinite(space.high), space.high, low + 2)
 
-    def actions() -> Iterator[np.ndarray]:
-        for step in range(steps):
-            if act is not None:
-                action = np.asarray(act(env.observe()), dtype=np.float64)
-            elif step % _HOLD == 0:
-                action = rng.uniform(low, high)
+    def chunks() -> Iterator[np.ndarray]:
+        for step in range(0, steps, 1 if act else _HOLD):
+            action = np.asarray(act(simulator.env.observe()), dtype=np.float64) if act else rng.uniform(low, high)
             if action.shape != low.shape:
-                raise ValueError(f"act must return one action of shape {low.shape}, got {action.shape}.")
-            yield action
+                raise InputError(f"act must return one action of shape {low.shape}, got {action.shape}.")
+            yield np.tile(action, (1 if act else min(_HOLD, steps - step), 1))
 
-    return _play(env, scene, condition, actions())
+    return _play(simulator, scene, condition, chunks())
 
 
-def _play(env: Environment, scene: Scene, condition: Condition, actions: Iterable[np.ndarray]) -> _Trace:
-    def look() -> Observation:
-        return {key: np.array(value) for key, value in env.observe().items()}
+def _play(simulator: Simulator, scene: Scene, condition: Condition, chunks: Iterable[np.ndarray]) -> _Trace:
+    remaining, seen, played = iter(chunks), [], []
 
-    trace, outcome = _Trace(env.reset(scene, condition), [look()]), None
-    for action in actions:
-        trace.actions.append(action.copy())
-        outcome = env.step(action.copy())
-        if outcome or len(trace.actions) >= trace.start.max_steps:
-            break
-        if len(trace.actions) % _HOLD == 0:
-            trace.observations.append(look())
-    trace.end = outcome, len(trace.actions), str(env.progress())
-    return trace
+    def next_chunk(observed: Observed) -> np.ndarray | None:
+        seen.append(observed)
+        played.extend(chunk := list(islice(remaining, 1)))
+        return chunk[0].copy() if chunk else None
+
+    done = play_episode(simulator.handle, Job(scene, condition.name), next_chunk)
+    return _Trace(seen[0].start, [each.observation for each in seen], played, (done, str(simulator.env.progress())))
 
 
 def _differences(one: _Trace, other: _Trace) -> list[str]:

@@ -1,10 +1,11 @@
-"""Chooses a GL back end and device, by trying each in a process of its own: a broken driver may abort."""
+"""Chooses a GL backend and device, by trying each in a process of its own: a broken driver may abort."""
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -50,7 +51,7 @@ class Display:
 
 @cache
 def probe(backend: str) -> list[Display] | str:
-    """The back end's working displays, or why it has none."""
+    """The backend's working displays, or why it has none."""
     ignored = ("MUJOCO_GL", "PYOPENGL_PLATFORM", "MUJOCO_EGL_DEVICE_ID")
     variables = {name: value for name, value in os.environ.items() if name not in ignored}
     command = [sys.executable, str(Path(__file__).with_name("gl_probe.py")), backend]
@@ -71,7 +72,7 @@ def choose_display() -> Display:
     displays = [display for found in outcomes.values() if not isinstance(found, str) for display in found]
     if not displays:
         reasons = "; ".join(f"{backend}: {reason}" for backend, reason in outcomes.items())
-        unset = f" MUJOCO_GL={wish} rules out the other back ends." if wish in BACKENDS else ""
+        unset = f" MUJOCO_GL={wish} rules out the other backends." if wish in BACKENDS else ""
         raise RuntimeError(f"Nothing can render here ({reasons}).{unset} {HOW_TO_INSTALL}")
     device = os.environ.get("MUJOCO_EGL_DEVICE_ID")
     if device and (numbers := [str(display.device) for display in displays if display.backend == "egl"]):
@@ -93,3 +94,22 @@ def best_display(displays: Sequence[Display], local_rank: int) -> Display:
     if gpus := visible or [display for display in displays if not display.is_software]:
         return gpus[local_rank % len(gpus)]
     return min(displays, key=lambda display: display.backend != "osmesa")
+
+
+@contextmanager
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables for a while, as MuJoCo and LIBERO read them when they load. None unsets one."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)

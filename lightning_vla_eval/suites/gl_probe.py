@@ -1,4 +1,4 @@
-"""A script that renders one frame on each device of the GL back end it is given, and prints those that work."""
+"""A script that renders one frame on each device of the GL backend it is given, and prints those that work."""
 
 import ctypes
 import json

@@ -1,8 +1,7 @@
 """Small run folders, written from strings: ``1`` is a success, ``0`` a failure, ``t`` a time-out and ``e`` an error."""
 
-from lightning_vla_eval.analysis.results import gather, tally_episodes
-from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores
-from lightning_vla_eval.sim import Episode, Evaluation, RecordFile
+from lightning_vla_eval.analysis.success import by_condition, count_successes
+from lightning_vla_eval.records import Episode, Evaluation, HeldOutScores, RecordWriter
 
 OUTCOMES = {"1": "success", "0": "failure", "t": "timeout", "e": "error"}
 PROTOCOL = {"suite": "toy", "split": "test", "seed": 0, "episodes": 4, "execute": 4, "workers": 2, "settings": {}}
@@ -28,14 +27,14 @@ def episodes(outcomes, task="push", suite="toy", instruction="push it", scene="s
 
 
 def results(*seeds, **details):
-    tallies = [t for seed, outcomes in enumerate(seeds) for t in tally_episodes(episodes(outcomes, **details), seed)]
-    return gather(tallies, "in_distribution")
+    tallies = [t for seed, outcomes in enumerate(seeds) for t in count_successes(episodes(outcomes, **details), seed)]
+    return by_condition(tallies, "in_distribution")
 
 
 def write(folder, outcomes=USUAL, *, seed=0, step=100, run=None, name=None, **protocol):
     played = outcomes if isinstance(outcomes, list) else episodes(outcomes)
     evaluation = Evaluation(run or f"run{seed}", name, step, seed, PROTOCOL | protocol, played, {})
-    RecordFile(folder).add(evaluation)
+    RecordWriter(folder).add(evaluation)
     return evaluation
 
 
@@ -43,4 +42,4 @@ def write_scores(folder, seed=0, ending="", **curves):
     """Each curve gives a value for the steps 100, 200 and so on."""
     for index, values in enumerate(zip(*curves.values(), strict=True), start=1):
         scores = {f"val/{metric}{ending}": value for metric, value in zip(curves, values, strict=True)}
-        add_scores(folder, HeldOutScores(f"run{seed}", None, 100 * index, seed, scores))
+        RecordWriter(folder).add(HeldOutScores(f"run{seed}", None, 100 * index, seed, scores))

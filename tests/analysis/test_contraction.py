@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from lightning_vla_eval.analysis.contraction import contraction
-from lightning_vla_eval.analysis.score_records import HeldOutScores, add_scores, read_scores
+from lightning_vla_eval.analysis.curves import contraction
+from lightning_vla_eval.records import HeldOutScores, RecordWriter, read_scores
 
 KEYS = ("val/energy_score", "val/action_mse", "val/sample_spread")
 TIME = np.linspace(0, 1, 30)[:, None]
@@ -51,11 +51,11 @@ def test_it_names_the_loader_and_keeps_quiet_on_missing_or_diverged_scores():
 
 def test_scores_survive_nan_a_torn_line_and_a_resume(tmp_path):
     file = tmp_path / "held_out.jsonl"
-    add_scores(tmp_path, HeldOutScores("run", None, 1, 0, {"val/a": 1.0}))
+    RecordWriter(tmp_path).add(HeldOutScores("run", None, 1, 0, {"val/a": 1.0}))
     file.write_text(file.read_text() + '{"format_version": 1, "ru')
     assert len(read_scores(tmp_path)) == 1
-    add_scores(tmp_path, HeldOutScores("run", None, 2, 0, {"val/a": math.nan}))
-    add_scores(tmp_path, HeldOutScores("run", None, 1, 0, {"val/a": 3.0}))
+    RecordWriter(tmp_path).add(HeldOutScores("run", None, 2, 0, {"val/a": math.nan}))
+    RecordWriter(tmp_path).add(HeldOutScores("run", None, 1, 0, {"val/a": 3.0}))
     first, second = read_scores(file)
     assert first.scores == {"val/a": 3.0}
     assert math.isnan(second.scores["val/a"])
@@ -64,5 +64,5 @@ def test_scores_survive_nan_a_torn_line_and_a_resume(tmp_path):
 
 def test_scores_of_a_later_format_are_refused(tmp_path):
     (tmp_path / "held_out.jsonl").write_text('{"format_version": 2}\n')
-    with pytest.raises(ValueError, match=r"line 1.*format version 1, got 2"):
+    with pytest.raises(ValueError, match=r"line 1.*format version 1, got version 2"):
         read_scores(tmp_path)

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_vla_eval.analysis.counts import MOST_BYTES, MOST_ROWS, read_counts
+from lightning_vla_eval.report.counts import MOST_BYTES, MOST_ROWS, read_counts
 
 HEADER = "condition,axis,seed,successes,episodes\n"
 CLEAN = (
@@ -32,7 +32,7 @@ SAVED_AS = {
 
 def read(tmp_path, content, encoding="utf-8"):
     (tmp_path / "counts.csv").write_bytes(content.encode(encoding))
-    return [(t.condition, t.axis, t.seed, t.successes, t.episodes) for t in read_counts(tmp_path / "counts.csv")]
+    return [(t.condition, t.axis, t.seed, t.successes, t.trials) for t in read_counts(tmp_path / "counts.csv")]
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

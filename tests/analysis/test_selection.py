@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_vla_eval.analysis.selection import race
+from lightning_vla_eval.analysis.selection import successive_halving
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -9,7 +9,7 @@ def test_the_budget_holds_and_without_noise_the_best_wins(seed):
     rng = np.random.default_rng(seed)
     count, each, most = (int(rng.integers(2, high)) for high in (40, 30, 60))
     rates = rng.random(count)
-    standings = race(lambda candidate, _: rates[candidate], count, each - 1, most)
+    standings = successive_halving(lambda candidate, _: rates[candidate], count, each - 1, most)
 
     assert standings[0].candidate == rates.argmax()
     assert sorted(entry.candidate for entry in standings) == list(range(count))
@@ -19,7 +19,7 @@ def test_the_budget_holds_and_without_noise_the_best_wins(seed):
 
 
 def test_a_tie_goes_to_the_later_candidate():
-    assert race(lambda *_: 1.0, 7, 10)[0].candidate == 6
+    assert successive_halving(lambda *_: 1.0, 7, 10)[0].candidate == 6
 
 
 def test_racing_loses_less_than_an_even_split_of_the_same_episodes():
@@ -27,7 +27,9 @@ def test_racing_loses_less_than_an_even_split_of_the_same_episodes():
     for _ in range(300):
         rates = rng.permutation(np.linspace(0.9, 0.4, 16))
         totals = (rng.random((16, 200)) < rates[:, None]).cumsum(axis=1)
-        winner = race(lambda candidate, scenes, totals=totals: totals[candidate, scenes - 1], 16, 25)[0].candidate
+        winner = successive_halving(lambda candidate, scenes, totals=totals: totals[candidate, scenes - 1], 16, 25)[
+            0
+        ].candidate
         regrets.append(0.9 - rates[[winner, totals[:, 24].argmax()]])
     raced, even = np.mean(regrets, axis=0)
     assert raced < 0.8 * even
@@ -35,4 +37,4 @@ def test_racing_loses_less_than_an_even_split_of_the_same_episodes():
 
 def test_a_budget_of_nothing_is_refused():
     with pytest.raises(ValueError, match="at least 1"):
-        race(lambda *_: 0.0, 4, 0)
+        successive_halving(lambda *_: 0.0, 4, 0)

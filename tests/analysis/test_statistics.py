@@ -5,11 +5,9 @@ import pytest
 from scipy.stats import binomtest
 
 from benchmarks.report_coverage import Study, coverage
-from lightning_vla_eval.analysis.agreement import agreement
-from lightning_vla_eval.analysis.comparison import compare
-from lightning_vla_eval.analysis.gaps import counted_interval, matched_interval
-from lightning_vla_eval.analysis.paired import detectable_gap, mcnemar
-from lightning_vla_eval.analysis.summary import summarise
+from lightning_vla_eval.analysis.curves import agreement
+from lightning_vla_eval.analysis.gaps import counted_interval, detectable_gap, matched_interval, mcnemar
+from lightning_vla_eval.analysis.summary import compare, summarise
 from tests.analysis.records import USUAL, results
 
 

@@ -3,8 +3,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.special import ndtr
 
-from lightning_vla_eval.analysis.contrast import Contrast
-from lightning_vla_eval.analysis.gaps import matched_interval
+from lightning_vla_eval.analysis.gaps import Contrast, matched_interval
 from lightning_vla_eval.analysis.sweep import CriticalValue, critical_values
 
 

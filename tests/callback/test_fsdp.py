@@ -1,6 +1,7 @@
 """Real sharded models on three gloo processes, against one process with the saved weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,9 @@ def test_a_sharded_model_gets_the_single_process_answer_and_trains_the_same():
         tolerance = {"abs": 0.05} if "half" in name else {"rel": 1e-5}
         assert results[name]["metrics"][str(step)] == pytest.approx(expected, **tolerance), name
         recorded = {each.step: each for each in read_records(Path(name) / "lightning_logs" / "version_0")}
-        assert "half" in name or recorded[step].episodes == evaluation.episodes, name
+        # Other batches round differently.
+        played = [replace(each, progress=pytest.approx(each.progress, abs=1e-5)) for each in evaluation.episodes]
+        assert "half" in name or recorded[step].episodes == played, name
 
     expected, _ = alone(Sharded(), dataloader=DataLoader(Stream(Demos(11)), 2), **FEWER_THAN_RANKS)
     for each in (results, *others):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_vla_eval import SamplerPolicy, Task, VLAEvalCallback, read_records, run_rollouts
 from lightning_vla_eval.analysis import wilson_interval
-from lightning_vla_eval.analysis.score_records import read_scores
+from lightning_vla_eval.records import read_scores
 from tests.slider import Slider
 from tests.toys import (
     IS_OLD_LIGHTNING,

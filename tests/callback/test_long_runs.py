@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader
 
 from lightning_vla_eval import VLAEvalCallback, read_records
-from lightning_vla_eval.analysis.score_records import read_scores
-from lightning_vla_eval.callback import tensorboard
+from lightning_vla_eval.records import read_scores
+from lightning_vla_eval.report import tensorboard
 from tests.toys import Demos, Stream, held_out, loader, make_trainer, run_python, seeded, slider, worker_processes
 
 EVERY_STEP = {"val_check_interval": 1, "check_val_every_n_epoch": None}

@@ -6,7 +6,7 @@ import torch
 
 from lightning_vla_eval import Rollouts, SamplerPolicy
 from lightning_vla_eval.cli.main import main
-from lightning_vla_eval.evaluation import profiling
+from lightning_vla_eval.evaluation.rollout import profiling
 from lightning_vla_eval.suites import Tabletop
 from lightning_vla_eval.suites.libero import install
 from tests.study.runs import save_counter, write_config

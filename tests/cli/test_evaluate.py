@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from lightning_vla_eval import read_records
-from lightning_vla_eval.analysis.score_records import read_scores
 from lightning_vla_eval.cli.main import main
+from lightning_vla_eval.records import read_scores
 from tests.study.runs import fit, save_counter, write_config
 
 SCRIPTED = """

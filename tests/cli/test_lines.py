@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from lightning_vla_eval.callback.keys import held_out_key
-from lightning_vla_eval.cli.lines import scored_line
+from lightning_vla_eval.cli.checkpoints import scored_line
+from lightning_vla_eval.evaluation.result import held_out_key
 from lightning_vla_eval.study import Scored
 from lightning_vla_eval.study.checkpoints import Checkpoint
 

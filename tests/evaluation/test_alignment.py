@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lightning_vla_eval.evaluation.alignment import misalignments
+from lightning_vla_eval.evaluation.checks.conventions import misalignments
 from lightning_vla_eval.sim import Scene
 from lightning_vla_eval.suites import Tabletop
 

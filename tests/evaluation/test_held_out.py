@@ -9,17 +9,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from lightning_vla_eval import Example, FlowPolicy, SamplerPolicy
-from lightning_vla_eval.evaluation import held_out_set
-from lightning_vla_eval.evaluation.example import default_unpack
-from lightning_vla_eval.evaluation.held_out import score_held_out
-from lightning_vla_eval.evaluation.held_out_set import HeldOutSet
+from lightning_vla_eval import Evaluator, Example, FlowPolicy, SamplerPolicy
+from lightning_vla_eval.evaluation.held_out import subset
+from lightning_vla_eval.evaluation.held_out.examples import default_unpack
 from tests.metrics.reference import two_mode_velocity, two_modes
 from tests.toys import Demos, Stream, held_out, seeded
 
+pytestmark = pytest.mark.filterwarnings("ignore:All 8 samples")
 
-def score(policy, loader, max_examples=None, read=default_unpack, **options):
-    return score_held_out(policy, HeldOutSet(loader, read, max_examples=max_examples, **options)).scores
+
+def score(policy, loader, max_examples=None, read=None, **options):
+    return passed(policy, Evaluator(dataloader=loader, unpack=read, max_examples=max_examples, **options))
+
+
+def passed(policy, evaluator):
+    return {key.removeprefix("val/"): value for key, value in evaluator.evaluate(policy).scores.items()}
 
 
 def numbered(size):
@@ -72,10 +76,10 @@ def test_own_noise_and_random_augmentation_repeat(workers):
             return torch.rand(1) + random.random(), self.actions[index]
 
     policy = SamplerPolicy(lambda x: x[:, None] + torch.randn(len(x), 4, 1))
-    data = HeldOutSet(DataLoader(Augmented(), 4, num_workers=workers), default_unpack, max_examples=None)
-    first = score_held_out(policy, data).scores
+    data = Evaluator(dataloader=DataLoader(Augmented(), 4, num_workers=workers), max_examples=None)
+    first = passed(policy, data)
     torch.manual_seed(5)
-    assert score_held_out(policy, data).scores == first
+    assert passed(policy, data) == first
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, Stream])
@@ -130,7 +134,7 @@ def test_an_endless_stream_is_cut_or_refused(monkeypatch):
             return ((torch.full((2, 1), float(step)), torch.zeros(2, 1, 1)) for step in count())
 
     assert rows_seen(Endless(), max_batches=2) == [0, 0, 1, 1]
-    monkeypatch.setattr(held_out_set, "MAX_STREAM_EXAMPLES", 100)
+    monkeypatch.setattr(subset, "MAX_STREAM_EXAMPLES", 100)
     with pytest.raises(ValueError, match="limit_val_batches"):
         rows_seen(Endless())
 
@@ -183,7 +187,7 @@ def test_the_default_unpack_reads_the_usual_batches_and_hides_the_target():
         ),
         ([(torch.ones(2, 1), torch.ones(2, 4, 7))], default_unpack, r"shape \(4, 7\), but the policy gave \(1, 1\)"),
         (iter([]), default_unpack, "iterable again and again"),
-        ([], default_unpack, "data is empty"),
+        (DataLoader([]), default_unpack, "data is empty"),
         (
             [0],
             lambda _: Example(torch.ones(2, 1), torch.ones(2, 1, 1), torch.zeros(2, 1).bool()),
@@ -214,9 +218,9 @@ def test_the_host_waits_for_the_device_no_more_often_with_more_batches():
             return super().__getitem__(index) | {"episode_index": index // 5, "task": "ab"[index % 2]}
 
     def waits(batch_size):
-        data = HeldOutSet(DataLoader(Labelled(96), batch_size), default_unpack, max_examples=None)
+        data = Evaluator(dataloader=DataLoader(Labelled(96), batch_size), max_examples=None)
         with Waits() as counter:
-            score_held_out(seeded().configure_eval_policy(), data)
+            passed(seeded().configure_eval_policy(), data)
         return counter.count
 
     assert 0 < waits(2) == waits(48)
@@ -225,9 +229,9 @@ def test_the_host_waits_for_the_device_no_more_often_with_more_batches():
 def test_a_model_that_overwrites_its_last_result_and_its_noise_is_scored_right_at_every_pass():
     buffer = torch.zeros(32, 4, 1)
     reusing = SamplerPolicy(lambda _, noise: buffer.copy_(noise.mul_(2)), noise_shape=(4, 1))
-    data = HeldOutSet(held_out(12), default_unpack, max_examples=None)
+    data = Evaluator(dataloader=held_out(12), max_examples=None)
     expected = score(SamplerPolicy(lambda _, noise: 2 * noise, noise_shape=(4, 1)), held_out(12))
-    assert [score_held_out(reusing, data).scores for _ in range(2)] == [expected] * 2
+    assert [passed(reusing, data) for _ in range(2)] == [expected] * 2
 
 
 def test_batches_that_are_views_of_the_data_set_are_not_the_model_s_to_change():

@@ -9,7 +9,7 @@ import torch
 
 from lightning_vla_eval import Condition, RolloutRunner, Rollouts, SamplerPolicy, run_rollouts
 from lightning_vla_eval.analysis import factored_rows
-from lightning_vla_eval.evaluation.schedule import share
+from lightning_vla_eval.evaluation.rollout.scheduler import share
 from lightning_vla_eval.sim import SPLITS
 from tests.slider import Slider
 from tests.toys import CHUNK, constant_policy, noisy_policy, seeded, slider

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_vla_eval.sim import AXES
+from lightning_vla_eval.records import AXES
 from lightning_vla_eval.suites.libero.conditions import CAMERAS
 from lightning_vla_eval.suites.libero.language import reword
 from tests.libero.scenes import BY_NAME, SCENE, STATE, WRIST, differing, start, tasks

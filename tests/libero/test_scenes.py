@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.libero_stock import wandering_actions
 from lightning_vla_eval import Rollouts
-from lightning_vla_eval.evaluation.alignment import misalignments
+from lightning_vla_eval.evaluation.checks.conventions import misalignments
 from lightning_vla_eval.suites.libero import Libero
 from lightning_vla_eval.suites.libero import suite as suite_module
 from lightning_vla_eval.suites.libero.tasks import read_array

@@ -3,7 +3,7 @@ import torch
 
 from lightning_vla_eval import Rollouts, VLAEvalCallback
 from lightning_vla_eval.minivla import MiniVLA, TabletopData
-from lightning_vla_eval.minivla.pixels import cell_centres, halved
+from lightning_vla_eval.minivla.encoders import cell_centres, halved
 from lightning_vla_eval.suites import Tabletop
 from tests.toys import History, make_trainer
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_vla_eval import FlowPolicy, Policy, SamplerPolicy
-from lightning_vla_eval.policy.networks import networks_of
+from lightning_vla_eval.policy.protocol import networks_of
 from tests.metrics.reference import two_mode_velocity
 from tests.toys import seeded
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_vla_eval.analysis.choice import Choice
+from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.content import build_report
 from tests.analysis.records import episodes, write, write_scores
 

@@ -16,13 +16,12 @@ from rich.console import Console
 
 from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.report.clips import episode_gif, save_clip
-from lightning_vla_eval.report.content import build_report
+from lightning_vla_eval.report.content import PUBLISHED, build_report
 from lightning_vla_eval.report.curve_figures import metrics_figure, normalise, warm_up_end
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown
 from lightning_vla_eval.report.factored_table import markdown_table, terminal_table
 from lightning_vla_eval.report.figures import picture, sampled_chunks, success_bars
 from lightning_vla_eval.report.output import render
-from lightning_vla_eval.report.published import PUBLISHED
 from lightning_vla_eval.report.text_formats import print_report
 from tests.analysis.records import USUAL, episodes, write, write_scores
 
@@ -157,7 +156,7 @@ def test_one_evaluations_table_shows_errors_only_where_there_are_some():
 
 
 def test_the_callbacks_figures_draw_whatever_the_names_and_gaps():
-    bars = success_bars(factored_rows(episodes(USUAL | {NAME: "eeee"})), NAME)
+    bars = success_bars([[row] for row in factored_rows(episodes(USUAL | {NAME: "eeee"}))], NAME)
     assert [bar.get_width() for bar in bars.axes[0].patches if not math.isnan(bar.get_width())] == [1, 0.25]
     assert picture(bars).width == 750
     assert len(sampled_chunks(np.zeros((2, 3, 4, 12)), np.full((2, 4, 12), np.nan)).axes) == 8

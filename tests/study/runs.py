@@ -105,8 +105,15 @@ def load_speed(path):
 
 
 def load_chaotic(path):
+    """Its result for a row does not depend on the batch, and shows any change in the last bit of its inputs."""
     torch.manual_seed(torch.load(path, weights_only=True)["global_step"])
-    return SamplerPolicy(Chaotic(13, 4), noise_shape=CHUNK)
+    network = Chaotic(13, 4)
+
+    def row_by_row(observation, noise):
+        states = observation["observation.state"]
+        return torch.cat([network({"observation.state": a[None]}, b[None]) for a, b in zip(states, noise, strict=True)])
+
+    return SamplerPolicy(row_by_row, noise_shape=CHUNK)
 
 
 def load_counter(path):

@@ -7,7 +7,7 @@ import pytorch_lightning
 import torch
 
 from lightning_vla_eval import read_records
-from lightning_vla_eval.analysis.score_records import read_scores
+from lightning_vla_eval.records import read_scores
 from lightning_vla_eval.study import evaluate_checkpoints, make_plan
 from tests.slider import Slider
 from tests.study.runs import Watched, callback, fit, load_counter, load_speed, save_counter, write_config

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from lightning_vla_eval import read_records
-from lightning_vla_eval.analysis.score_records import read_scores
 from lightning_vla_eval.cli.main import main
+from lightning_vla_eval.records import read_scores
 from lightning_vla_eval.study.cluster import detect_cluster
 from tests.study.runs import fit
 from tests.toys import ROOT, free_port, run_python, run_together, wait_for

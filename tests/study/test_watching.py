@@ -8,14 +8,16 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.report.content import build_report
-from lightning_vla_eval.study import board, ledger, make_plan, watch_run
-from lightning_vla_eval.study.inbox import Inbox
+from lightning_vla_eval.report.writer import RunWriter
+from lightning_vla_eval.study import make_plan, watch_run
+from lightning_vla_eval.study.watch_state import WatchState
 from tests.slider import Slider
 from tests.study.runs import Watched, callback, fit, save_counter, write_config
 from tests.toys import Counter, constant_policy, loader, make_trainer, running, slider, wait_for
@@ -120,7 +122,7 @@ def test_a_file_that_is_written_over_while_it_is_copied_is_copied_again(monkeypa
         copies.append(len(copies) or os.utime(file, (1, 1)))
 
     monkeypatch.setattr("shutil.copyfileobj", copy_during_a_write)
-    with Inbox(RUN, Path("waiting"), (), backlog=8, poll=60) as inbox:
+    with CheckpointQueue(RUN, Path("waiting"), (), backlog=8, poll=60) as inbox:
         assert inbox.next() is None and inbox.next().read_bytes() == file.read_bytes()
 
 
@@ -133,15 +135,15 @@ def test_a_watcher_that_is_stopped_anywhere_ends_as_one_that_never_was(seed, mon
     expected = [each.scored.evaluation.episodes for each in watching(patience=0, output="whole")]
 
     def unreliable(function):
-        def call(*arguments):
-            for stop in (rng.random() < 0.2, function(*arguments), rng.random() < 0.2):
+        def call(*arguments, **options):
+            for stop in (rng.random() < 0.2, function(*arguments, **options), rng.random() < 0.2):
                 if stop is True:
                     raise KeyboardInterrupt
 
         return call
 
-    monkeypatch.setattr(board.Board, "write", unreliable(board.Board.write))
-    monkeypatch.setattr(ledger.Ledger, "write", unreliable(ledger.Ledger.write))
+    monkeypatch.setattr(RunWriter, "add_curves", unreliable(RunWriter.add_curves))
+    monkeypatch.setattr(WatchState, "write", unreliable(WatchState.write))
     stops = 0
     while True:
         Watched.patience = len(Watched.started) + rng.randint(8, 40)
@@ -228,7 +230,10 @@ def test_the_best_is_one_of_its_runs_checkpoints_whether_or_not_its_file_is_left
 def test_a_checkpoint_that_goes_while_the_backlog_is_full_is_named():
     save(1, 1)
     file = save(2, 2)
-    with pytest.warns(UserWarning, match=r"step=2\.ckpt was deleted"), Inbox(RUN, Path("waiting"), (), 1, 60) as inbox:
+    with (
+        pytest.warns(UserWarning, match=r"step=2\.ckpt was deleted"),
+        CheckpointQueue(RUN, Path("waiting"), (), 1, 60) as inbox,
+    ):
         inbox.remove(inbox.next())
         file.unlink()
         assert inbox.next() is None

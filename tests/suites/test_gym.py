@@ -9,7 +9,8 @@ from gymnasium.wrappers import TimeLimit, TransformObservation
 
 from lightning_vla_eval.sim.worker import SimulatorError
 from lightning_vla_eval.suites import GymCondition, GymSuite
-from lightning_vla_eval.suites.gym import display, mass
+from lightning_vla_eval.suites.gym import mass
+from lightning_vla_eval.suites.gym import setup as display
 from lightning_vla_eval.suites.gym.observations import convert
 from tests.gym_envs.sled import Edited, Sled, begin, play, pull, sled
 from tests.toys import run_python

@@ -5,8 +5,12 @@ has the target's shape or a leading part of it. Each function returns the mean o
 have nothing unmasked. A masked value has no effect; an unmasked NaN or infinity makes the result NaN.
 """
 
-from lightning_vla_eval.metrics.functional.energy import energy_score, sample_spread
-from lightning_vla_eval.metrics.functional.kernel import reverse_kl
-from lightning_vla_eval.metrics.functional.squared_error import action_mse, velocity_loss
+from lightning_vla_eval.metrics.functional.scores import (
+    action_mse,
+    energy_score,
+    reverse_kl,
+    sample_spread,
+    velocity_loss,
+)
 
 __all__ = ["action_mse", "energy_score", "reverse_kl", "sample_spread", "velocity_loss"]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_vla_eval._checks import check_count
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.policy.adapters import FlowPolicy
 from lightning_vla_eval.policy.batches import map_tensors
-from lightning_vla_eval.policy.flow import FlowPolicy
 from lightning_vla_eval.policy.lerobot.heads import head_for
 from lightning_vla_eval.policy.lerobot.inputs import Inputs
 from lightning_vla_eval.policy.lerobot.processors import Processors, check_processors, rename_map
-from lightning_vla_eval.policy.networks import device_of, dtype_of
+from lightning_vla_eval.policy.protocol import device_of, dtype_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Context:
 
 
 class LeRobotPolicy:
-    """Takes a LeRobot data set's raw batches, and gives actions in its units. docs/lerobot.md has the details.
+    """Takes a LeRobot dataset's raw batches, and gives actions in its units. docs/lerobot.md has the details.
 
     Args:
         policy: a LeRobot policy, or a module that wraps one.
@@ -61,7 +61,7 @@ class LeRobotPolicy:
         self._inputs.checked.clear()
 
     def read_inputs(self, observation: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The features that the policy reads, in one form whether they come from a data set or a rollout."""
+        """The features that the policy reads, in one form whether they come from a dataset or a rollout."""
         return self._inputs.read(observation)
 
     def encode(self, observation: Mapping[str, Any]) -> _Context:
@@ -79,7 +79,7 @@ class LeRobotPolicy:
         """Draw ``(B, S, H, A)``, starting now. ``noise`` is ``(B, S, *noise_shape)``."""
         check_count("num_samples", num_samples)
         if noise is not None and noise.shape[:2] != (context.rows, num_samples):
-            raise ValueError(f"Expected noise of shape ({context.rows}, {num_samples}, ...), got {tuple(noise.shape)}.")
+            raise InputError(f"Expected noise of shape ({context.rows}, {num_samples}, ...), got {tuple(noise.shape)}.")
         at_once, draws = max(1, self._max_rows // context.rows), []
         for start in range(0, num_samples, at_once):
             part = None if noise is None else noise[:, start : start + at_once]
@@ -87,12 +87,12 @@ class LeRobotPolicy:
         return context.processors.from_model(torch.cat(draws, dim=1))
 
     def target_steps(self, demonstrated: torch.Size, sampled: int) -> slice:
-        """The steps of a data set's ``action`` that chunks of ``sampled`` steps are scored against."""
+        """The steps of a dataset's ``action`` that chunks of ``sampled`` steps are scored against."""
         times = list(self._policy.config.action_delta_indices or [0])
         if len(demonstrated) != 3 or demonstrated[1] != len(times):
-            raise ValueError(
+            raise InputError(
                 f"Expected 'action' of shape (B, {len(times)}, A), for the steps {times[0]} to {times[-1]}, got "
-                f"{tuple(demonstrated)}. Give the data set "
+                f"{tuple(demonstrated)}. Give the dataset "
                 "delta_timestamps=resolve_delta_timestamps(policy.config, metadata)."
             )
         now = sum(time < 0 for time in times)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_vla_eval.policy.flow import FlowPolicy
+from lightning_vla_eval.policy.adapters import FlowPolicy
 from lightning_vla_eval.policy.lerobot.inputs import STATE
 
 Batch = dict[str, Any]

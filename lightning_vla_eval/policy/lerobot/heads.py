@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_vla_eval.policy.adapter import HeadAdapter
+from lightning_vla_eval.policy.adapters import HeadAdapter, SamplerPolicy
 from lightning_vla_eval.policy.batches import map_tensors
 from lightning_vla_eval.policy.lerobot.flows import Batch, pi0_head, pi05_head, smolvla_head
-from lightning_vla_eval.policy.sampler import SamplerPolicy
 
 #: Where policies with a history keep all cameras, stacked.
 _CAMERAS = "observation.images"

@@ -1,4 +1,4 @@
-"""Brings a data set's batch and a rollout's observation to one form, and refuses what is neither."""
+"""Brings a dataset's batch and a rollout's observation to one form, and refuses what is neither."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_vla_eval._checks import check_choice
+from lightning_vla_eval._arguments import InputError, check_choice
 
 STATE = "observation.state"
 #: Resizing may overshoot [0, 1] a little. Bytes as floats and normalised pixels go further.
@@ -61,7 +61,7 @@ class Inputs:
 
     def _pixels(self, name: str, images: Tensor) -> Tensor:
         if images.shape[-3] > 4:
-            raise ValueError(f"Expected {name!r} with its channels first, (B, 3, H, W), got {tuple(images.shape)}.")
+            raise InputError(f"Expected {name!r} with its channels first, (B, 3, H, W), got {tuple(images.shape)}.")
         if images.dtype == torch.uint8:
             return images.to(torch.float32) / 255
         if images.shape[-3] == 3 and (images.is_cpu or name not in self.checked):  # one channel is depth, in metres
@@ -78,7 +78,7 @@ class Inputs:
         kind, otherwise = "feature", ""
         if key in self._cameras:
             kind, otherwise = "camera", f" If it was trained without that camera, pass absent_cameras=[{key!r}]."
-        raise ValueError(
+        raise InputError(
             f"The policy reads the {kind} {raw!r}, but the batch has {given}. Rename it with the preprocessor's "
             f"rename_map, or with Rollouts(prepare=...).{otherwise}"
         )
@@ -93,9 +93,9 @@ class Inputs:
         elif steps == len(times):
             chosen = values[:, : len(past)]  # a world model's data also holds the future
         else:
-            raise ValueError(
+            raise InputError(
                 f"Expected {name!r} with a batch dimension and the steps {list(times)}, got {tuple(values.shape)}. "
-                "Give the data set delta_timestamps=resolve_delta_timestamps(policy.config, metadata)."
+                "Give the dataset delta_timestamps=resolve_delta_timestamps(policy.config, metadata)."
             )
         return chosen[:, 0] if len(past) == 1 else chosen
 
@@ -123,9 +123,9 @@ def _check_raw(batch: Any) -> None:
     # Every LeRobot preprocessor adds the first two.
     marks = [key for key in ("info", "next.truncated") if key in batch]
     if len(marks) == 2 or "observation.language.tokens" in batch:
-        raise ValueError(
-            "LeRobotPolicy expects the data set's raw batches, but this one has been through a preprocessor, and "
-            "would be normalised twice. Call the preprocessor in training_step, not in the data set, collate_fn, "
+        raise InputError(
+            "LeRobotPolicy expects the dataset's raw batches, but this one has been through a preprocessor, and "
+            "would be normalised twice. Call the preprocessor in training_step, not in the dataset, collate_fn, "
             "a batch transfer hook or Rollouts(prepare=...)."
         )
 
@@ -138,7 +138,7 @@ def widened(values: Tensor) -> Tensor:
 def _check_range(name: str, images: Tensor) -> None:
     low, high = (bound.item() for bound in torch.aminmax(images))
     if low < -_PIXEL_SLACK or high > 1 + _PIXEL_SLACK:
-        raise ValueError(
+        raise InputError(
             f"Expected {name!r} as uint8 or as floats in [0, 1], got values in [{low:.3g}, {high:.3g}]. "
             "LeRobotPolicy takes raw images, and runs the preprocessor itself."
         )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.policy.lerobot.inputs import widened
 
 
@@ -19,7 +20,7 @@ def check_processors(preprocessor: Any, postprocessor: Any) -> None:
         if not isinstance(pipeline, DataProcessorPipeline):
             raise TypeError(f"Expected the {name} of make_pre_post_processors, got {type(pipeline).__name__}.")
     if any(isinstance(step, UnnormalizerProcessorStep) for step in preprocessor.steps):
-        raise ValueError(
+        raise InputError(
             "The preprocessor unnormalises. Expected (policy, preprocessor, postprocessor), in that order."
         )
 
@@ -66,7 +67,7 @@ class Processors:
 
 def _check_instruction(preprocessor: Any, batch: Mapping[str, Any]) -> None:
     if "task" not in batch and any(getattr(step, "task_key", None) == "task" for step in preprocessor.steps):
-        raise ValueError(f"The policy reads its instructions from 'task', but the batch has only {list(batch)}.")
+        raise InputError(f"The policy reads its instructions from 'task', but the batch has only {list(batch)}.")
 
 
 def _copy_for(step: Any, device: torch.device) -> Any:

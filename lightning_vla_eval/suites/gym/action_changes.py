@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from lightning_vla_eval._arguments import InputError
+
 
 class Delayed(gymnasium.Wrapper):
     """Each action runs ``steps`` late. The first fills the gap, since no one action means "wait" in every env."""
@@ -32,7 +34,7 @@ class Slowed(gymnasium.Wrapper):
         self._factors = np.ones(env.action_space.shape or ())
         size = self._factors.size
         if dimensions is not None and not all(dimension in range(size) for dimension in dimensions):
-            raise ValueError(f"dimensions must be numbers from 0 to {size - 1}, got {list(dimensions)}.")
+            raise InputError(f"dimensions must be numbers from 0 to {size - 1}, got {list(dimensions)}.")
         self._factors.flat[slice(None) if dimensions is None else list(dimensions)] = factor
         self._is_absolute = actions == "absolute"
         self._target: np.ndarray | None = None

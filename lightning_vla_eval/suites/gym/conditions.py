@@ -9,7 +9,7 @@ from importlib import import_module
 from numbers import Real
 from typing import Any, Literal
 
-from lightning_vla_eval._checks import check_choice, check_count
+from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.sim import Condition
 
 
@@ -133,17 +133,17 @@ def _wrap(path: str, env: Any, **values: Any) -> Any:
 
 def _listed(bodies: str | Sequence[str] | None) -> list[str] | None:
     if bodies is not None and not bodies:
-        raise ValueError(f"bodies must name at least one body, got {bodies!r}.")
+        raise InputError(f"bodies must name at least one body, got {bodies!r}.")
     return None if bodies is None else [bodies] if isinstance(bodies, str) else list(bodies)
 
 
 def _check_number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> None:
     if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
-        raise ValueError(f"{name} must be a finite number from {least:g} to {most:g}, got {value!r}.")
+        raise InputError(f"{name} must be a finite number from {least:g} to {most:g}, got {value!r}.")
 
 
 def _check_numbers(name: str, values: Any, count: int, least: float = 0.0) -> None:
     if not hasattr(values, "__len__") or len(values) != count:
-        raise ValueError(f"{name} must hold {count} numbers, got {values!r}.")
+        raise InputError(f"{name} must hold {count} numbers, got {values!r}.")
     for value in values:
         _check_number(f"Each value of {name}", value, least)

@@ -1,17 +1,19 @@
-"""A Gymnasium env, as the runner drives it."""
+"""A Gymnasium env as the runner drives it, and the trial that it must pass before any episode counts."""
 
+from contextlib import closing
 from typing import Any, Literal, cast
 
 import gymnasium
 import numpy as np
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.sim import Condition, Environment, Observation, Scene, Start, fingerprint
-from lightning_vla_eval.sim.environment import IMAGE_PREFIX
+from lightning_vla_eval.sim.simulator import ActionSpace
+from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.instance import Instance
 from lightning_vla_eval.suites.gym.observations import convert, text_in
-from lightning_vla_eval.suites.gym.setup import GymSetup
-from lightning_vla_eval.suites.gym.steps import Step, reported_success
+from lightning_vla_eval.suites.gym.setup import GymSetup, Step, reported_success
 
 
 class GymEnvironment(Environment):
@@ -89,7 +91,7 @@ class GymEnvironment(Environment):
         if not isinstance(env.action_space, gymnasium.spaces.Box):
             raise TypeError(f"A policy gives vectors, so the action space must be a Box, got {env.action_space}.")
         if self._suite.render is not None and env.render_mode != "rgb_array":
-            raise ValueError(f"render= needs an env made with render_mode='rgb_array', got {env.render_mode!r}.")
+            raise InputError(f"render= needs an env made with render_mode='rgb_array', got {env.render_mode!r}.")
         self._space = env.action_space
         self.action_low, self.action_high = self._space.low.ravel(), self._space.high.ravel()
         self.control_rate = float(env.metadata.get("render_fps") or Environment.control_rate)
@@ -101,7 +103,7 @@ class GymEnvironment(Environment):
             given = text_in(observation) or getattr(self.instance.env.unwrapped, "task_description", "")
         sentence = given(observation, info) if callable(given) else given
         if reword and not sentence:
-            raise ValueError("The env has no instruction to reword. Pass GymSuite(instruction=...).")
+            raise InputError("The env has no instruction to reword. Pass GymSuite(instruction=...).")
         sentence = reword(sentence) if reword else sentence
         if not isinstance(sentence, str):
             raise TypeError(f"An instruction must be a string, got {sentence!r}.")
@@ -125,10 +127,63 @@ def _budget(env: gymnasium.Env, wanted: int | None) -> int:
             limits.append(env._max_episode_steps)
         env = env.env
     if wanted is None and not limits:
-        raise ValueError(f"{env} has no time limit, so an episode might never end. Pass GymSuite(max_steps=...).")
+        raise InputError(f"{env} has no time limit, so an episode might never end. Pass GymSuite(max_steps=...).")
     if wanted is not None and limits and wanted > min(limits):
-        raise ValueError(
+        raise InputError(
             f"max_steps is {wanted}, but the env's own time limit ends an episode after {min(limits)}. "
             "Raise that limit, as in gymnasium.make(..., max_episode_steps=...)."
         )
     return int(wanted or min(limits))
+
+
+def try_out(suite: GymSetup) -> ActionSpace:
+    """The reference's actions, provided that each condition can be built, has its shapes and reports on success.
+
+    A fault that was found only later would pass for a broken simulator.
+    """
+    reference = None
+    for condition in suite.conditions:
+        try:
+            with closing(GymEnvironment(suite)) as env:
+                shapes = _try_condition(suite, env, condition)
+        except Exception as error:
+            if reference is None:
+                raise
+            raise InputError(f"The condition {condition.name!r} cannot run. {type(error).__name__}: {error}") from error
+        if reference is None:
+            reference, actions = shapes, ActionSpace(env.action_low, env.action_high)
+        if shapes != reference:
+            raise InputError(
+                f"Conditions share a batch, so they need the same shapes: the reference has {reference}, "
+                f"but {condition.name!r} has {shapes}."
+            )
+    return actions
+
+
+def _try_condition(suite: GymSetup, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
+    start = env.reset(Scene(0, "validation", suite.tasks[0].name, 0), condition)
+    shapes = {key: value.shape for key, value in env.observe().items()}
+    if condition.needs_images and not any(key.startswith(IMAGE_PREFIX) for key in shapes):
+        raise InputError(
+            f"It changes only what cameras see, and the policy gets no image, only {list(shapes)}. "
+            "Pass GymSuite(render='<camera name>') to give it env.render()."
+        )
+    keys: set[str] = set()
+    # To the end if need be, as some envs report only at the last step.
+    for _ in range(start.max_steps):
+        outcome = env.step(np.zeros(len(env.action_low)))
+        if env.verdict is not None or env.last_step is None:  # the latter blew up, and shows nothing either way
+            return shapes | {"action": env.action_low.shape}
+        keys.update(env.last_step.info)
+        if outcome:
+            break
+    silence = (
+        f"info never held {suite.success!r} (it held {sorted(keys) or 'nothing'})"
+        if isinstance(suite.success, str)
+        else "success(step) gave only None"
+    )
+    raise InputError(
+        f"The env does not report success, so every episode would score 0: in a whole episode, {silence}. Pass "
+        "GymSuite(success='<key of info>'), or a function that gives True or False, as in "
+        "success=lambda step: step.info.get('solved', False)."
+    )

@@ -11,15 +11,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from lightning_vla_eval._generators import kept_globals, seed_globals
-from lightning_vla_eval.suites.gl import choose_display
+from lightning_vla_eval._rng import isolate_globals, seed_globals
+from lightning_vla_eval.suites.gl import choose_display, environment
 from lightning_vla_eval.suites.gym.conditions import GymCondition
-from lightning_vla_eval.suites.gym.display import gl_variables, is_left_to_us
 from lightning_vla_eval.suites.gym.parts import gymnasium_renderer, mujoco_data
-from lightning_vla_eval.suites.gym.registry import register_missing
-from lightning_vla_eval.suites.gym.setup import GymSetup
-from lightning_vla_eval.suites.gym.steps import Step
-from lightning_vla_eval.suites.variables import environment
+from lightning_vla_eval.suites.gym.setup import GymSetup, Step, gl_variables, is_left_to_us, register_missing
 
 
 class Instance:
@@ -73,7 +69,7 @@ class Instance:
             raise TypeError(f"Expected env.render() to give an (H, W, 3) uint8 array, got {got}.")
         return frame
 
-    @kept_globals()
+    @isolate_globals()
     def close(self) -> None:
         """MuJoCo frees textures in whichever GL context is current, so this env's must be, until all is collected."""
         self._take_turn()

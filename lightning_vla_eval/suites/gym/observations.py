@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_vla_eval.sim.environment import IMAGE_PREFIX, Observation
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.sim.suite import IMAGE_PREFIX, Observation
 
 _STATE_NAMES = ("", "state", "agent_pos", "observation")
 _IMAGE_GROUPS = ("pixels", "images")
@@ -36,7 +37,7 @@ def convert(observation: Any) -> Observation:
         else:
             key = "observation.state" if name in _STATE_NAMES else f"observation.{name}"
         if key in converted:
-            raise ValueError(f"Two parts of the observation would both be {key}. Rename {name!r} with a wrapper.")
+            raise InputError(f"Two parts of the observation would both be {key}. Rename {name!r} with a wrapper.")
         converted[key] = value
     return converted
 

@@ -7,7 +7,7 @@ import gymnasium
 import mujoco
 import numpy as np
 
-from lightning_vla_eval._checks import check_choice
+from lightning_vla_eval._arguments import InputError, check_choice
 from lightning_vla_eval.suites import mujoco_changes as changes
 from lightning_vla_eval.suites.gym.parts import gymnasium_renderer, mujoco_data
 
@@ -41,7 +41,7 @@ def move_camera(env: gymnasium.Env, camera: str | None, shift: Sequence[float], 
         return changed
     in_the_room = [number for number in range(model.ncam) if model.body_weldid[model.cam_bodyid[number]] == 0]
     if not in_the_room and renderer is None:
-        raise ValueError(f"No camera is fixed to the world. Name the one to move: the model has {names}.")
+        raise InputError(f"No camera is fixed to the world. Name the one to move: the model has {names}.")
     for number in in_the_room:
         changes.move_camera(model, number, shift, turn)
     if renderer is not None:
@@ -96,7 +96,7 @@ def _body_numbers(model: mujoco.MjModel, bodies: Sequence[str] | None) -> list[i
     if bodies is None:
         if loose := model.jnt_bodyid[model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)].tolist():
             return loose
-        raise ValueError(f"No body has a free joint, so name those to change with `bodies`. The model has {names}.")
+        raise InputError(f"No body has a free joint, so name those to change with `bodies`. The model has {names}.")
     for name in bodies:
         check_choice("body", name, names)
     return [model.body(name).id for name in bodies]

@@ -6,13 +6,11 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from lightning_vla_eval._checks import check_choice, check_count
+from lightning_vla_eval._arguments import check_choice, check_count
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Environment, Suite
-from lightning_vla_eval.sim.messages import ActionSpace
+from lightning_vla_eval.sim.simulator import ActionSpace
 from lightning_vla_eval.suites.gym.conditions import GymCondition
-from lightning_vla_eval.suites.gym.display import gl_variables
-from lightning_vla_eval.suites.gym.registry import packed_registry
-from lightning_vla_eval.suites.gym.steps import Step
+from lightning_vla_eval.suites.gym.setup import Step, gl_variables, packed_registry
 
 _REFERENCE = GymCondition(IN_DISTRIBUTION.name, IN_DISTRIBUTION.axis)
 
@@ -32,8 +30,11 @@ class GymSuite(Suite):
         render: a camera name, under which the policy gets ``env.render()``. Only frames that it reads are drawn.
         reuse_env: keep an env from one episode to the next. It saves the time to build one, but whatever its reset
             forgets reaches the next episode: run ``check_suite`` first.
-        envs_per_worker: the most envs that one process holds at a time.
+        envs_per_worker: the most envs that one process holds at a time; by default its part of two full batches.
         name: recorded with each episode.
+
+    Example:
+        >>> suite = GymSuite(lambda: gymnasium.make("PointMaze_UMaze-v3"), success="success")  # doctest: +SKIP
     """
 
     conditions: Sequence[GymCondition]
@@ -50,7 +51,7 @@ class GymSuite(Suite):
         instruction: str | Callable[[Any, dict[str, Any]], str] | None = None,
         render: str | None = None,
         reuse_env: bool = False,
-        envs_per_worker: int = 4,
+        envs_per_worker: int | None = None,
         name: str = "gym",
     ) -> None:
         if find_spec("gymnasium") is None:
@@ -63,9 +64,8 @@ class GymSuite(Suite):
         for condition in conditions:
             _require(isinstance(condition, GymCondition), "Each condition", "a GymCondition", condition)
         check_choice("success_at", success_at, ("any", "last"))
-        check_count("envs_per_worker", envs_per_worker)
-        if max_steps is not None:
-            check_count("max_steps", max_steps)
+        for label, count in (("envs_per_worker", envs_per_worker), ("max_steps", max_steps)):
+            check_count(label, 1 if count is None else count)
         references = [condition for condition in conditions if condition.name == _REFERENCE.name] or [_REFERENCE]
         self.conditions = references + [condition for condition in conditions if condition.name != _REFERENCE.name]
         self.factory, self.name, self.instruction, self.render = make_env, name, instruction, render
@@ -80,8 +80,7 @@ class GymSuite(Suite):
 
     def make_env(self) -> Environment:
         # Imported here, so that only the processes that simulate load Gymnasium.
-        from lightning_vla_eval.suites.gym.environment import GymEnvironment
-        from lightning_vla_eval.suites.gym.trial import try_out
+        from lightning_vla_eval.suites.gym.environment import GymEnvironment, try_out
 
         self._actions = self._actions or try_out(self)  # once in each process
         env = GymEnvironment(self)

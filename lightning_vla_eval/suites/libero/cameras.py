@@ -6,9 +6,8 @@ from importlib import import_module
 import mujoco
 import numpy as np
 
-from lightning_vla_eval.suites.gl import Display
+from lightning_vla_eval.suites.gl import Display, environment
 from lightning_vla_eval.suites.libero.redraw import Redrawer
-from lightning_vla_eval.suites.variables import environment
 
 _HIDDEN_GROUP = 5
 _NONE = np.empty(0, dtype=int)

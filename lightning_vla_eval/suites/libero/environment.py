@@ -7,7 +7,7 @@ from typing import Literal, cast
 import numpy as np
 
 from lightning_vla_eval.sim import Condition, Environment, Observation, Scene, Start
-from lightning_vla_eval.sim.environment import IMAGE_PREFIX
+from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 from lightning_vla_eval.suites.gl import Display
 from lightning_vla_eval.suites.libero import changes
 from lightning_vla_eval.suites.libero.cameras import Cameras

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from lightning_vla_eval.suites.variables import environment
+from lightning_vla_eval.suites.gl import environment
 
 _MEND = 'Install the `libero` extra: pip install ".[libero]" in a checkout of lightning-vla-eval.'
 _ASSET_FOLDERS = ("articulated_objects", "scenes", "stable_hope_objects", "stable_scanned_objects", "textures")

@@ -5,6 +5,8 @@ A paraphrase recasts the sentence and keeps every name. A synonym keeps the sent
 
 import re
 
+from lightning_vla_eval._arguments import InputError
+
 _PARAPHRASES = {
     # libero_spatial, then libero_object.
     r"pick up the (black bowl .+) and place it on the plate": r"the \1 goes on the plate, so move it there",
@@ -68,4 +70,4 @@ def reword(instruction: str, wording: str) -> str:
     for pattern, form in _PARAPHRASES.items():
         if match := re.fullmatch(pattern, instruction):
             return match.expand(form)
-    raise ValueError(f"There is no paraphrase of {instruction!r}, which is not one of LIBERO's 40 instructions.")
+    raise InputError(f"There is no paraphrase of {instruction!r}, which is not one of LIBERO's 40 instructions.")

@@ -10,7 +10,7 @@ def robot_state(world: World) -> np.ndarray:
     from robosuite.utils.transform_utils import convert_quat, quat2axisangle
 
     seen = world.seen()
-    # The quaternion keeps its sign, as in the data sets: the hand points down, where the other sign is 2 pi away.
+    # The quaternion keeps its sign, as in the datasets: the hand points down, where the other sign is 2 pi away.
     rotation = quat2axisangle(convert_quat(seen.body(world.env.robots[0].robot_model.eef_name).xquat, to="xyzw"))
     return np.concatenate([seen.site_xpos[world.arm.site], rotation, world.arm.seen_fingers], dtype=np.float32)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from loky import cpu_count
 
-from lightning_vla_eval._checks import check_choice, check_count
+from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.sim import Environment, Suite
 from lightning_vla_eval.suites.gl import choose_display, worker_variables
 from lightning_vla_eval.suites.libero.conditions import CAMERAS, CONDITIONS
@@ -36,7 +36,7 @@ class Libero(Suite):
         tasks: the numbers, from 0 to 9, of the tasks to play in each suite; by default all.
         image_size: in pixels; by default the preset's.
         preset: whose protocol to follow: ``"openpi"``, ``"openvla"``, ``"lerobot"`` or ``"upstream"``.
-        orientation: ``"rotated"`` (by 180 degrees, as in the data sets of openpi, OpenVLA and LeRobot), ``"raw"`` (as
+        orientation: ``"rotated"`` (by 180 degrees, as in the datasets of openpi, OpenVLA and LeRobot), ``"raw"`` (as
             in LIBERO's HDF5 files) or ``"upright"``; by default the preset's.
         cameras: the ones to render. Leaving out one that the policy ignores saves time.
         loaded_tasks: how many tasks a worker keeps loaded. Loading one takes seconds, and keeping it about 1 GB.
@@ -62,14 +62,14 @@ class Libero(Suite):
     ) -> None:
         names = SUITES if suites == "all" else _chosen("suite", suites, SUITES)
         if not names:
-            raise ValueError(f"Expected at least one suite of {', '.join(SUITES)}, got none.")
+            raise InputError(f"Expected at least one suite of {', '.join(SUITES)}, got none.")
         numbers = _task_numbers(tasks)
         check_choice("preset", preset, PRESETS)
         settings = PRESETS[preset]
         size = settings.image_size if image_size is None else image_size
         check_count("image_size", size)
         if size > _LARGEST_IMAGE:
-            raise ValueError(f"image_size must be at most {_LARGEST_IMAGE} pixels, got {size}.")
+            raise InputError(f"image_size must be at most {_LARGEST_IMAGE} pixels, got {size}.")
         orientation = settings.orientation if orientation is None else orientation
         check_choice("orientation", orientation, ORIENTATIONS)
         check_count("loaded_tasks", loaded_tasks)
@@ -128,5 +128,5 @@ def _task_numbers(tasks: Sequence[int] | None) -> list[int]:
     if not numbers or any(
         isinstance(n, bool) or not isinstance(n, Integral) or not 0 <= int(n) < TASKS_PER_SUITE for n in numbers
     ):
-        raise ValueError(f"tasks must be a list of numbers from 0 to {TASKS_PER_SUITE - 1}, got {tasks!r}.")
+        raise InputError(f"tasks must be a list of numbers from 0 to {TASKS_PER_SUITE - 1}, got {tasks!r}.")
     return sorted(set(map(int, numbers)))

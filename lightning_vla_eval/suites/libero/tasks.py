@@ -28,7 +28,7 @@ class LiberoTask(Task):
 
     @property
     def instruction(self) -> str:
-        """LIBERO's ``task.language``, which the data sets hold. The task file's own sentence often differs."""
+        """LIBERO's ``task.language``, which the datasets hold. The task file's own sentence often differs."""
         return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.title).replace("_", " ")
 
     @property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.sim import Condition
 
 Colour = tuple[int, int, int]
@@ -40,7 +41,7 @@ class TabletopCondition(Condition):
         super().__post_init__()
         for name, (least, most) in _RANGES.items():
             if not least <= getattr(self, name) <= most:
-                raise ValueError(f"{name} must lie between {least} and {most}, got {getattr(self, name)!r}.")
+                raise InputError(f"{name} must lie between {least} and {most}, got {getattr(self, name)!r}.")
 
 
 CONDITIONS = (

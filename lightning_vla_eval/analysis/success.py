@@ -1,0 +1,239 @@
+"""Success rates of one model, by condition and training seed, from episodes or from counts."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from scipy.stats import binomtest
+
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.records import AXES, REFERENCE, Episode
+
+
+def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+    """The Wilson score interval for a success rate, without continuity correction.
+
+    With ``k`` successes in ``n`` trials and the normal quantile ``z``, its ends are
+    ``(k + z^2 / 2 -+ z sqrt(k (n - k) / n + z^2 / 4)) / (n + z^2)``.
+
+    Args:
+        successes: from 0 to ``trials``.
+        trials: at least 1.
+        confidence: the interval's coverage.
+
+    Returns:
+        The lower and the upper end.
+
+    Example:
+        >>> [round(bound, 4) for bound in wilson_interval(98, 100)]
+        [0.93, 0.9945]
+    """
+    check_count("successes", successes, minimum=0)
+    check_count("trials", trials)
+    if successes > trials:
+        raise InputError(f"successes must not exceed trials, got {successes} of {trials}.")
+    if not 0 < confidence < 1:
+        raise InputError(f"confidence must lie between 0 and 1, such as 0.95, got {confidence!r}.")
+    low, high = binomtest(int(successes), int(trials)).proportion_ci(confidence, method="wilson")
+    return float(low), float(high)
+
+
+#: A training seed, or the name that stands in for one.
+Seed = int | str
+
+
+class Pairs(NamedTuple):
+    """The episodes that ran without error on two sides; those that only the baseline won; and only the other side."""
+
+    pairs: int
+    lost: int
+    gained: int
+
+    @property
+    def gap(self) -> float | None:
+        return (self.gained - self.lost) / self.pairs if self.pairs else None
+
+
+@dataclass(frozen=True)
+class SuccessCounts:
+    """One row of a success table: one training seed under one condition.
+
+    Episodes whose simulator broke count in ``errors`` and nowhere else. What they leave undefined is None.
+
+    Attributes:
+        successes: how many of the ``trials`` succeeded.
+        timeouts: how many ran out of steps, where that is known.
+        played: the trials by task and number, or None where only their counts are known.
+        gap: the rate minus the reference's, over the episodes that ran without error under both.
+            :func:`factored_rows` fills it in.
+
+    Example:
+        >>> row = SuccessCounts("dim", "lighting", seed=0, successes=98, trials=100)
+        >>> row.rate, round(row.low, 3), round(row.high, 3)
+        (0.98, 0.93, 0.994)
+    """
+
+    condition: str
+    axis: str
+    seed: Seed
+    successes: int
+    trials: int
+    errors: int = 0
+    timeouts: int | None = field(default=None, compare=False)
+    played: Mapping[tuple[str, int], Episode] | None = field(default=None, compare=False, repr=False)
+    gap: float | None = None
+
+    @property
+    def rate(self) -> float | None:
+        """The share of the trials that succeeded."""
+        return self.successes / self.trials if self.trials else None
+
+    @property
+    def low(self) -> float | None:
+        """The lower end of the rate's 95% Wilson interval."""
+        return wilson_interval(self.successes, self.trials)[0] if self.trials else None
+
+    @property
+    def high(self) -> float | None:
+        """The upper end of the rate's 95% Wilson interval."""
+        return wilson_interval(self.successes, self.trials)[1] if self.trials else None
+
+    def against(self, baseline: "SuccessCounts") -> Pairs:
+        """Pair these episodes with a baseline's on the same scenes."""
+        theirs = baseline.played or {}
+        changes = Counter(
+            (episode.outcome == "success") - (theirs[key].outcome == "success")
+            for key, episode in (self.played or {}).items()
+            if key in theirs
+        )
+        return Pairs(changes.total(), changes[-1], changes[1])
+
+
+#: For each condition, the reference first, its rows in the order of the seeds.
+Results = dict[str, list[SuccessCounts]]
+
+
+def row_order(condition: str, axis: str) -> tuple[bool, int, str, str]:
+    """A sort key for tables: the reference, then by axis, then by name."""
+    return condition != REFERENCE, AXES.index(axis) if axis in AXES else len(AXES), axis, condition
+
+
+def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCounts]:
+    """A row for each condition of one evaluation."""
+    groups: dict[tuple[str, str], list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        groups[episode.condition, episode.axis].append(episode)
+    rows = []
+    for condition, axis in sorted(groups, key=lambda names: row_order(*names)):
+        group = groups[condition, axis]
+        ends = Counter(episode.outcome for episode in group)
+        played = {(episode.task, episode.episode): episode for episode in group if episode.outcome != "error"}
+        if len({episode.order for episode in group}) != len(group):
+            raise InputError(f"An episode of {condition} stands twice: these are several evaluations, not one.")
+        rows.append(
+            SuccessCounts(condition, axis, seed, ends["success"], len(played), ends["error"], ends["timeout"], played)
+        )
+    return rows
+
+
+def by_condition(rows: Iterable[SuccessCounts], reference: str) -> Results:
+    """Arrange rows in a table, and refuse one that has holes."""
+    found: dict[str, dict[Seed, SuccessCounts]] = defaultdict(dict)
+    for row in rows:
+        if found[row.condition].setdefault(row.seed, row) is not row:
+            raise InputError(
+                f"Seed {row.seed} stands twice under {row.condition}. Results of different models, steps or "
+                "protocols are never pooled: give each its own report, or compare two with --against."
+            )
+    if reference not in found:
+        raise InputError(
+            f"There is no reference condition {reference!r} to measure gaps from. "
+            f"Name one with --reference: {listed(found)}."
+        )
+    seeds = in_order(found[reference])
+    for condition, by_seed in found.items():
+        if by_seed.keys() != set(seeds):
+            raise InputError(
+                f"The seeds do not match: {condition} has {listed(in_order(by_seed))}, but {reference} has "
+                f"{listed(seeds)}. A gap needs the same seeds on both sides, so add or remove the odd ones."
+            )
+    return {name: [found[name][seed] for seed in seeds] for name in dict.fromkeys([reference, *found])}
+
+
+def seeds_of(results: Results) -> list[Seed]:
+    return [row.seed for row in next(iter(results.values()), [])]
+
+
+def in_order(seeds: Iterable[Seed]) -> list[Seed]:
+    return sorted(seeds, key=lambda seed: (isinstance(seed, str), seed))
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    """The mean over seeds. It is unknown where one seed's value is: no seed drops out unseen."""
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if len(known) == len(values) else None
+
+
+def listed(values: Iterable[object], most: int = 12) -> str:
+    """Values for a message, cut short where there are many."""
+    names = [str(value) for value in values]
+    return ", ".join(names if len(names) <= most else [*names[: most - 2], "...", names[-1]])
+
+
+def factored_rows(episodes: Iterable[Episode]) -> list[SuccessCounts]:
+    """The factored table of one evaluation.
+
+    Args:
+        episodes: those of one evaluation, in any order.
+
+    Returns:
+        A row for each condition, the reference first, with its ``rate``, ``low``, ``high`` and matched ``gap``.
+
+    Example:
+        >>> ends = [("in_distribution", "none", "success"), ("dim", "lighting", "timeout")]
+        >>> episodes = [Episode("toy", name, axis, "push", 0, "push it", end, 9, "") for name, axis, end in ends]
+        >>> [(row.condition, row.rate, row.gap) for row in factored_rows(episodes)]
+        [('in_distribution', 1.0, 0.0), ('dim', 0.0, -1.0)]
+    """
+    rows = count_successes(episodes, seed=0)
+    has_reference = rows and rows[0].condition == REFERENCE
+    return [replace(row, gap=row.against(rows[0]).gap) for row in rows] if has_reference else rows
+
+
+def name_key(name: str) -> str:
+    """What spellings of one name share: ``In Distribution`` is ``in_distribution``. ``x-1`` is not ``x_1``."""
+    return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def selection_score(episodes: Iterable[Episode]) -> float:
+    """The reference condition's success rate, plus at most half an episode's worth for progress and speed.
+
+    It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
+    failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
+
+    Args:
+        episodes: those of one evaluation. Only the reference condition's count.
+
+    Returns:
+        The value of ``rollout/score``. Higher is better, and it can pass 1.
+
+    Example:
+        >>> selection_score([Episode("toy", "in_distribution", "none", "push", 0, "", "success", 50, "", 100)])
+        1.375
+    """
+    reference = [episode for episode in episodes if episode.condition == REFERENCE]
+    if not reference:
+        raise InputError(f"There is no {REFERENCE} episode to score.")
+    successes = sum(episode.outcome == "success" for episode in reference)
+    tie_break = sum(map(_quality, reference)) / len(reference)
+    return (successes + tie_break / 2) / len(reference)
+
+
+def _quality(episode: Episode) -> float:
+    if episode.outcome == "success":
+        return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
+    return 0.0 if episode.outcome == "error" else episode.progress / 2

@@ -1,0 +1,223 @@
+"""The commands on saved checkpoints, ``evaluate``, ``select`` and ``watch``, and the options that they share."""
+
+import json
+import os
+import re
+import shlex
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.console import Console
+
+from lightning_vla_eval import study
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.analysis import factored_rows
+from lightning_vla_eval.analysis.sweep import CriticalValue, check_drop
+from lightning_vla_eval.evaluation import DistributedContext
+from lightning_vla_eval.evaluation.inference import torch_threads
+from lightning_vla_eval.records import REFERENCE
+from lightning_vla_eval.report.choice import Choice
+from lightning_vla_eval.report.content import build_report
+from lightning_vla_eval.report.escaping import printable
+from lightning_vla_eval.report.factored_table import terminal_table
+from lightning_vla_eval.report.text_formats import print_report, terminal_grid
+from lightning_vla_eval.sim import Suite
+from lightning_vla_eval.study.cluster import detect_cluster
+from lightning_vla_eval.study.config import saved_config
+from lightning_vla_eval.study.watch import log_folder
+from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
+from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
+
+_SHOWN_SCORES = re.compile(r"val/(energy_score|velocity_loss|action_mse)(/loader_\d+)?")
+
+
+@dataclass
+class Options:
+    """The options that the three commands share.
+
+    Args:
+        config: the file that fit takes; by default the config.yaml that each run saved, or with --load none.
+        output: the folder for the records; by default one under runs/, or for watch one in the run's folder.
+        episodes: for each task and condition; by default the suite's number, or for watch the callback's. 0 leaves
+            the rollouts out.
+        conditions: their names; by default all for evaluate, the reference for select, and the callback's for watch.
+        max_examples: the size of the held-out subset; by default the callback's. 0 leaves the held-out pass out.
+        load: your own function from a path to a LightningModule or a Policy, as in my_module.load.
+        suite: in place of the config's, as in --suite Tabletop.
+        name: which of the config's callbacks to follow.
+        workers: simulator processes; 0 simulates in this one.
+        accelerator: as for a Trainer.
+    """
+
+    config: str | None = None
+    output: str | None = None
+    episodes: int | None = None
+    conditions: list[str] | None = None
+    max_examples: int | None = None
+    load: str | None = None
+    suite: Suite | None = None
+    name: str | None = None
+    workers: int | None = None
+    accelerator: str = "auto"
+
+    def make_plan(self, checkpoints: list[Any], team: DistributedContext | None = None) -> study.Plan:
+        given: dict = {"load": self.load, "suite": self.suite, "name": self.name, "accelerator": self.accelerator}
+        return study.make_plan(checkpoints, self.config, team=team, **given)
+
+    def narrow(self, plan: study.Plan, **changes: Any) -> study.Plan:
+        return plan.narrowed(
+            self.episodes, self.max_examples, **{"conditions": self.conditions, "workers": self.workers} | changes
+        )
+
+    def announce_folder(self, plan: study.Plan, command: str) -> Path:
+        folder = Path(self.output).expanduser() if self.output else plan.default_folder(command)
+        _say(f"Records go to {folder}", plan.team.rank)
+        return folder
+
+
+def evaluate(
+    checkpoints: list[str],
+    split: Literal["test", "selection", "validation"] | None = None,
+    sweep: str | None = None,
+    drop: float = 0.2,
+    **shared: Any,
+) -> None:
+    """Score saved checkpoints on held-out data and on the test split. Repeat the command to resume it.
+
+    Args:
+        checkpoints: files, or folders that hold .ckpt files, with spaces between them.
+        split: by default test.
+        sweep: play a graded condition in place of the suite's, as in camera_jitter=0.01,0.02,0.04.
+        drop: the fall in the success rate that marks a sweep's critical value.
+    """
+    options, graded = Options(**shared), None if sweep is None else study.Sweep.parse(sweep)
+    if graded:
+        check_drop(drop)
+        if options.conditions:
+            raise InputError("--sweep takes the place of the suite's conditions, so it cannot go with --conditions.")
+    with study.launched_team() as team:
+        plan = options.make_plan(checkpoints, team)
+        swept = graded.on(plan.required_rollouts().suite) if graded else None
+        plan = options.narrow(plan, suite=swept, split=split)
+        folder = options.announce_folder(plan, "evaluate")
+        study.evaluate_checkpoints(plan, folder, lambda scored: _say_scored(scored, rank=team.rank))
+    if team.rank:
+        return
+    try:
+        report = build_report([folder], choice=Choice(step="last"))
+    except ValueError as error:
+        _say(f"The records are stored, but do not make one table. {error}")
+        return
+    if plan.rollouts:
+        print()
+        print_report(report, Console())
+    if graded and swept:
+        found = graded.critical(swept, report.conditions, drop)
+        print("", *(_critical_line(graded.field, drop, critical) for critical in found), sep="\n")
+        summary = {**asdict(graded), "drop": drop, "critical": [asdict(critical) for critical in found]}
+        (folder / "sweep.json").write_text(json.dumps(summary, indent=2) + "\n")
+    step = " --step last" if len(set(report.source.steps.values())) > 1 else ""
+    _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))}{step} --output report.html")
+
+
+def select(checkpoints: list[str], budget: int = 50, **shared: Any) -> None:
+    """Find the best checkpoint on matched episodes, and confirm it on fresh ones. Repeat the command to resume it.
+
+    Args:
+        checkpoints: files, or folders that hold .ckpt files, with spaces between them.
+        budget: the episodes that choose, for each task, as a mean over the checkpoints.
+    """
+    options = Options(**shared)
+    check_count("episodes", 1 if options.episodes is None else options.episodes)
+    with study.launched_team() as team:
+        plan = options.narrow(options.make_plan(checkpoints, team), conditions=options.conditions or [REFERENCE])
+        selection = study.select_checkpoint(plan, options.announce_folder(plan, "select"), budget)
+    if team.rank:
+        return
+    if selection.mismatch:
+        _say(f"Warning: {selection.mismatch}")
+    rows = [
+        [str(each.checkpoint.path), str(each.checkpoint.step), f"{each.successes}/{each.episodes}"]
+        for each in selection.entrants
+    ]
+    title = f"Successive halving: {sum(each.episodes for each in selection.entrants)} episodes"
+    Console().print(terminal_grid([["checkpoint", "step", "successes"], *rows], 1, title))
+    Console().print(terminal_table(selection.confirmation, "The winner on fresh episodes: the rate to report"))
+    _say(f"Best checkpoint: {selection.winner.path}")
+
+
+def watch(
+    run: str,
+    checkpoints: str | None = None,
+    monitor: str | None = None,
+    patience: float | None = None,
+    backlog: int = 8,
+    **shared: Any,
+) -> None:
+    """Follow a running job: evaluate each new checkpoint, add its curves to the job's TensorBoard run, keep the best.
+
+    Args:
+        run: the folder that training logs to, such as lightning_logs/version_0. It need not exist yet.
+        checkpoints: the folder where they appear, if it is not under the run's.
+        monitor: the key that picks the best; by default rollout/score, or without a simulator val/energy_score.
+        patience: end after this many seconds without a new checkpoint; 0 does what is there. By default, never.
+        backlog: the most checkpoints that are kept as copies while they wait their turn.
+    """
+    options, root = Options(**shared), Path(run).expanduser()
+    if detect_cluster():
+        raise InputError("A watcher is one process: start it without torchrun, or as a single SLURM task.")
+    check_count("episodes", options.episodes or 0, minimum=0)
+    if options.config and not Path(options.config).expanduser().is_file():
+        raise InputError(f"There is no config file {options.config}.")
+    source, folder = Path(checkpoints or root).expanduser(), Path(options.output or root / "watch").expanduser()
+
+    def plan_for(checkpoint: Path) -> study.Plan:
+        own = (
+            options if options.config or options.load else replace(options, config=str(saved_config(log_folder(root))))
+        )
+        return options.narrow(own.make_plan([checkpoint]).as_in_training())
+
+    _say(f"Watching for .ckpt files in {source}{'' if source.exists() else ', which is not there yet'}")
+    # Beside a training job, torch's threads would spin while they wait for each other's turn on a core.
+    with suppress(KeyboardInterrupt), nullcontext() if "OMP_NUM_THREADS" in os.environ else torch_threads(1):
+        for each in study.watch_run(
+            root, plan_for, checkpoints=source, output=folder, monitor=monitor, patience=patience, backlog=backlog
+        ):
+            best = f". The best so far, with {each.monitor} {each.value:.4g}" if each.is_best else ""
+            _say_scored(each.scored, f"Step {each.scored.checkpoint.step}, ", best)
+    if kept := WatchState.read(folder).best:
+        where = folder / BEST_NAME if (folder / BEST_NAME).exists() else f"{folder / BEST_NAME} has been removed"
+        _say(f"Best checkpoint by {kept['monitor']}, from step {kept['step']}: {where}")
+    else:
+        _say("No checkpoint has a score yet.")
+
+
+def scored_line(scored: study.Scored) -> str:
+    """A checkpoint's main results in one line."""
+    parts = [f"{key} {score:.4g}" for key, score in scored.scores.items() if _SHOWN_SCORES.fullmatch(key)]
+    if scored.evaluation:
+        reference = factored_rows(scored.evaluation.episodes)[0]
+        parts.insert(0, f"{reference.successes}/{reference.trials} in distribution")
+    earlier = f" ({scored.reused} episodes were played earlier)" if scored.reused else ""
+    return f"{scored.checkpoint.path}: {', '.join(parts)}{earlier}"
+
+
+def _say(line: str, rank: int = 0) -> None:
+    if rank == 0:
+        print(printable(line), flush=True)
+
+
+def _say_scored(scored: study.Scored, before: str = "", after: str = "", rank: int = 0) -> None:
+    _say(before + scored_line(scored) + after, rank)
+    if scored.mismatch:
+        _say(f"Warning: {scored.mismatch}", rank)
+
+
+def _critical_line(field: str, drop: float, critical: CriticalValue) -> str:
+    ends = critical.value, critical.nearest, critical.farthest
+    value, nearest, farthest = (f"beyond {critical.limit:g}" if each is None else f"{each:.3g}" for each in ends)
+    interval = f"from {nearest} to {farthest}" if critical.nearest is not None else "all beyond it"
+    fall, where = ("has not fallen", f"{critical.limit:g}") if critical.value is None else ("falls", value)
+    return f"Success {fall} by {100 * drop:g} points at {field} = {where} (95% interval: {interval})."

@@ -1,0 +1,318 @@
+"""The evaluator: the one path from a policy to its numbers, which the callback, the commands and plain loops share."""
+
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from torchmetrics import Metric
+
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.evaluation.checks.conventions import observation_mismatches
+from lightning_vla_eval.evaluation.checks.leaks import TrainingEpisodes, shares_examples
+from lightning_vla_eval.evaluation.distributed import DistributedContext
+from lightning_vla_eval.evaluation.held_out import scoring
+from lightning_vla_eval.evaluation.held_out.examples import Example, read_example
+from lightning_vla_eval.evaluation.held_out.loaders import belongs_in_worker, flatten_loaders
+from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet, Read
+from lightning_vla_eval.evaluation.inference import InferenceContext, no_progress, progress_bar
+from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, rollout_keys, task_keys
+from lightning_vla_eval.evaluation.rollout.runner import Inspect, RolloutRunner
+from lightning_vla_eval.evaluation.rollout.settings import Rollouts
+from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.sim.worker import SimulatorError
+
+_FLATTERED = "so the val/ scores will look better than they are. Hold out whole episodes, as split_by_episode does."
+
+
+class Evaluator:
+    """Scores a policy on held-out demonstrations and plays it in a simulator. It needs no Trainer.
+
+    Use it in a ``with`` block, which keeps the simulators' workers warm between evaluations. It leaves the networks and
+    the RNG state as it found them. Where ``torch.distributed`` is initialised, every rank must make the same calls:
+    they share out the examples and the episodes, and each gets the whole result.
+
+    Args:
+        dataloader: the held-out data: a loader, a list of loaders, or a list of ready batches.
+        rollouts: what to play in a simulator, by default on the ``"validation"`` split.
+        unpack: ``unpack(batch) -> Example``; the default reads ``(observation, actions)`` pairs and LeRobot's dicts.
+        num_samples: chunks drawn for each observation.
+        max_examples: the size of a fixed, seeded subset spread over each held-out set. ``None`` takes all, and 0
+            leaves the held-out pass out.
+        name: put before each key, as in ``<name>/rollout/score``.
+        seed: picks the held-out subset and its noise.
+        action_scale: what each action dimension is divided by before it is scored, so that a gripper or a unit does
+            not drown the rest. ``"std"`` takes the held-out actions' standard deviations.
+        action_groups: named lists of action dimensions, each of which gets an energy score of its own.
+        executed: the first steps of a chunk that get an energy score of their own; by default those that the
+            rollouts execute.
+        metrics: torchmetrics of your own, each logged as ``val/<name>``. A copy gets ``update(samples, target, mask)``
+            with ``(B, S, H, A)``, ``(B, H, A)`` and a boolean ``(B, H, A)``, in the data's units.
+        training_dataloader: the training data, to warn where the held-out data is part of it.
+        max_batches: where to cut a held-out stream that never ends.
+        distributed: the processes that share the work; by default all of ``torch.distributed``'s. To evaluate on one
+            rank alone, pass ``DistributedContext()``.
+
+    Attributes:
+        dataloader: assign other data to have a new subset chosen.
+        findings: the warnings given so far, by kind.
+
+    Example:
+        >>> import torch
+        >>> from lightning_vla_eval import SamplerPolicy
+        >>> held_out = [(torch.zeros(4, 3), torch.ones(4, 8, 2))]  # one batch of observations and actions
+        >>> policy = SamplerPolicy(lambda observation, noise: 1 + 0.1 * noise, noise_shape=(8, 2))
+        >>> with Evaluator(dataloader=held_out) as evaluator:
+        ...     round(evaluator.evaluate(policy).metrics["val/action_mse"], 2)
+        0.01
+    """
+
+    def __init__(
+        self,
+        *,
+        dataloader: Any = None,
+        rollouts: Rollouts | None = None,
+        unpack: Callable[[Any], Example] | None = None,
+        num_samples: int = 8,
+        max_examples: int | None = 2048,
+        name: str | None = None,
+        seed: int = 0,
+        action_scale: Sequence[float] | Literal["std"] | None = None,
+        action_groups: Mapping[str, Sequence[int]] | None = None,
+        executed: int | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        training_dataloader: Any = None,
+        max_batches: int | None = None,
+        distributed: DistributedContext | None = None,
+    ) -> None:
+        check_count("seed", seed, minimum=0)
+        check_count("max_examples", max_examples or 0, minimum=0)
+        check_count("max_batches", 1 if max_batches is None else max_batches)
+        if rollouts is not None and not isinstance(rollouts, Rollouts):
+            raise TypeError(f"rollouts must be Rollouts(suite, ...), got {type(rollouts).__name__}.")
+        if name is not None and not re.fullmatch(r"[\w.\-]+", name):
+            raise InputError(f"name may hold letters, digits and . _ - only, got {name!r}.")
+        if metrics is not None and not hasattr(metrics, "items"):
+            raise TypeError(
+                f"metrics must map names to metrics, as in {{'gripper': GripperAccuracy()}}, got {metrics!r}."
+            )
+        if executed is None and rollouts:
+            executed = rollouts.execute or rollouts.suite.default_execute
+        own_metrics = dict(metrics.items()) if metrics else {}
+        self._options = scoring.ScoreOptions(
+            num_samples, action_scale, dict(action_groups or {}), executed, own_metrics
+        )
+        self.dataloader, self.training_dataloader, self.max_examples = dataloader, training_dataloader, max_examples
+        self.rollouts = rollouts and rollouts.with_default_split("validation")
+        self._unpack, self._seed, self._max_batches, self._distributed = unpack, int(seed), max_batches, distributed
+        #: A result without numbers, which knows the keys' prefix and modes.
+        self.empty_result = Result(name=name, higher_is_better={k: m.higher_is_better for k, m in own_metrics.items()})
+        #: The callback adds each training batch, to find held-out episodes among them.
+        self.training_episodes = TrainingEpisodes()
+        self.findings: dict[str, str] = {}
+        self._checked: set[str] = set()
+        self._noise, self._sets = scoring.NoiseCache(), list[HeldOutSet]()
+        self._loaders_of_sets: list[Any] = []
+        self._stats: dict[int, scoring.ActionStats] = {}
+        self._fingerprints: dict[int, int] = {}
+
+    def __enter__(self) -> "Evaluator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the simulators' workers."""
+        if runner := vars(self).get("runner"):
+            runner.close()
+
+    @cached_property
+    def distributed(self) -> DistributedContext:
+        """The processes that share the work."""
+        return self._distributed or DistributedContext.detect()
+
+    @cached_property
+    def runner(self) -> RolloutRunner | None:
+        """Plays the rollouts. Assign another to share its workers between evaluators."""
+        return self.rollouts and RolloutRunner(self.rollouts, self.distributed)
+
+    def evaluate(
+        self,
+        policy: Policy,
+        *,
+        held_out: bool = True,
+        rollouts: bool = True,
+        videos: bool = False,
+        context: InferenceContext | None = None,
+        **run_options: Any,
+    ) -> Result:
+        """Run the checks, the held-out pass and the rollouts. What a check finds is a warning, given once.
+
+        Args:
+            policy: such as a :class:`FlowPolicy` or a :class:`SamplerPolicy`.
+            held_out, rollouts: False leaves that part out this time.
+            videos: also film each condition's first failure, for :class:`RunWriter`.
+            context: the device and precision; by default those of the policy's weights.
+            run_options: ``jobs`` and ``on_episode``, as in :meth:`RolloutRunner.run`.
+
+        Returns:
+            A :class:`Result`, whose ``metrics`` are the logged keys and their values.
+        """
+        result, seconds, start = replace(self.empty_result, rank=self.distributed.rank), {}, time.perf_counter()
+        with self._evaluating(policy, context) as context:
+            if held_out and self._sets:
+                result = replace(result, **self._score(policy, context))
+                seconds["val/seconds"], start = time.perf_counter() - start, time.perf_counter()
+            if rollouts and (runner := self.runner):
+                played = runner.run(policy, context, inspect=self._observation_check(policy, context), **run_options)
+                seconds["rollout/seconds"] = time.perf_counter() - start
+                result = replace(
+                    result, episodes=played.episodes, protocol=played.protocol, suite=runner.rollouts.suite
+                )
+                try:
+                    result = replace(result, videos=list(runner.film(played)) if videos and not result.rank else [])
+                except SimulatorError as error:
+                    warnings.warn(f"The failures could not be filmed: {error}", stacklevel=2)
+        return replace(result, seconds=self.distributed.on_rank_zero(lambda: seconds))
+
+    def check(
+        self, policy: Policy, *, by_task: bool = False, context: InferenceContext | None = None
+    ) -> dict[str, Mode]:
+        """Score one batch and play a few chunks, so that a mistake costs seconds. Call it before a long training run.
+
+        Args:
+            policy, context: as in :meth:`evaluate`.
+            by_task: also list the held-out tasks' keys, which takes a pass over the data.
+
+        Returns:
+            The mode of each key that can be monitored.
+        """
+        with self._evaluating(policy, context) as context:
+            self._score(policy, context, max_batches=1)
+            keys, count = [], len(self._sets)
+            for index in range(count):
+                keys += [held_out_key(name, index, count) for name in self._options.names(policy)]
+                if by_task and 1 < len(tasks := self._action_stats(index, context).tasks) <= scoring.MAX_TASKS:
+                    keys += task_keys(tasks, index, count).values()
+            keys += ["val/seconds"] if count else []
+            if runner := self.runner:
+                self.distributed.gather(lambda: runner.probe(policy, context, self._observation_check(policy, context)))
+                keys += rollout_keys(runner.rollouts)
+        return self.empty_result.modes_of(keys)
+
+    def check_for_leaks(self) -> None:
+        """Warn where the held-out data is part of ``training_dataloader``. Only the first call with both looks."""
+        training, loaders = flatten_loaders(self.training_dataloader), self._loaders()
+        if training and loaders and self.distributed.rank == 0 and "leak" not in self._checked:
+            self._checked.add("leak")
+            if any(shares_examples(ours, theirs) for ours in loaders for theirs in training):
+                self.warn_once("leak", f"The held-out set shares examples with the training set, {_FLATTERED}")
+
+    def warn_once(self, kind: str, message: str) -> None:
+        """Warn on rank 0, unless a finding of this kind has been reported."""
+        if self.distributed.rank == 0 and kind not in self.findings:
+            self.findings[kind] = message
+            warnings.warn(message, stacklevel=2)
+
+    def _loaders(self) -> list[Any]:
+        return [] if self.max_examples == 0 else flatten_loaders(self.dataloader)
+
+    @contextmanager
+    def _evaluating(self, policy: Policy, context: InferenceContext | None) -> Iterator[InferenceContext]:
+        """Put the policy in eval mode, and choose the held-out subsets where the loaders are new."""
+        loaders, ranks = self._loaders(), self.distributed
+        if not loaders and not self.runner:
+            raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
+        context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
+        with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
+            if list(map(id, loaders)) != list(map(id, self._loaders_of_sets)):
+                self._sets = [self._choose(loader, index, context) for index, loader in enumerate(loaders)]
+                self._loaders_of_sets, self._stats, self._fingerprints = loaders, {}, {}
+            self.check_for_leaks()
+            yield context
+
+    def _choose(self, loader: Any, index: int, context: InferenceContext) -> HeldOutSet:
+        return HeldOutSet(
+            loader,
+            self._reader(index, context),
+            max_examples=self.max_examples,
+            seed=self._seed,
+            max_batches=self._max_batches,
+            in_worker=belongs_in_worker(loader, flatten_loaders(self.training_dataloader)),
+            distributed=self.distributed,
+            progress=context.progress,
+        )
+
+    def _reader(self, index: int, context: InferenceContext) -> Read:
+        transfer = context.move if context.transfer is None else partial(context.transfer, index)
+        return partial(read_example, transfer, self._unpack)
+
+    def _action_stats(self, index: int, context: InferenceContext) -> scoring.ActionStats:
+        if index not in self._stats:
+            self._stats[index] = scoring.action_stats(self._sets[index], self._reader(index, context))
+        return self._stats[index]
+
+    def _score(self, policy: Policy, context: InferenceContext, max_batches: int | None = None) -> dict[str, Any]:
+        """Make the held-out pass over each loader, and return the fields of the result that it fills."""
+        scores, chunks, count = {}, {}, len(self._sets)
+        for index, data in enumerate(self._sets):
+            options = self._options
+            if options.action_scale == "std":
+                options = replace(
+                    options, action_scale=None if max_batches else self._action_stats(index, context).deviations
+                )
+            read = self._reader(index, context)
+            found = scoring.score_held_out(policy, data, read, context, options, self._noise, max_batches)
+            scores |= {held_out_key(name, index, count): score for name, score in found.scores.items()}
+            scores |= {key: found.by_task[task] for task, key in task_keys(found.by_task, index, count).items()}
+            chunks |= {held_out_key("sampled_chunks", index, count): found.shown} if found.shown else {}
+            self._check_pass(found, None if max_batches else index)
+        return {"scores": scores, "sampled_chunks": chunks}
+
+    def _check_pass(self, found: scoring.HeldOutResult, whole_pass_of: int | None) -> None:
+        if found.scores["sample_spread"] == 0:
+            self.warn_once(
+                "equal samples",
+                f"All {self._options.num_samples} samples of each observation are identical. That is right for a "
+                "regression head; any other is ignoring its noise, or being given zeros.",
+            )
+        if shared := self.training_episodes.among(found.episodes):
+            self.warn_once(
+                "leak",
+                f"{len(shared)} of the {len(found.episodes)} held-out episodes, such as episode_index "
+                f"{min(shared, key=str)}, also turn up in training, {_FLATTERED}",
+            )
+        if (
+            whole_pass_of is not None
+            and self._fingerprints.setdefault(whole_pass_of, found.fingerprint) != found.fingerprint
+        ):
+            self.warn_once(
+                "changing data",
+                "The held-out data differs from one pass to the next, so the val/ curves move even where the weights "
+                "do not. It is being changed, or it shuffles or augments with randomness that cannot be seeded.",
+            )
+
+    def _observation_check(self, policy: Policy, context: InferenceContext) -> Inspect:
+        """A function that compares a rollout's observations with a held-out batch, or None where that has been done."""
+        if self.distributed.rank or not self._sets or "observations" in self._checked:
+            return None
+        self._checked.add("observations")
+        with self._sets[0].batches(self._reader(0, context)) as batches:
+            first = next(batches, None)
+        read = getattr(policy, "read_inputs", lambda observation: observation)
+
+        def compare(observation: Any) -> None:
+            if first and (
+                found := observation_mismatches(read(context.move(first.example.observation)), read(observation))
+            ):
+                advice = "Map them to the training format with Rollouts(prepare=...)."
+                self.warn_once(
+                    "observations", f"Rollout observations differ from held-out ones. {' '.join(found)} {advice}"
+                )
+
+        return compare

@@ -1,0 +1,1 @@
+"""The held-out pass: sample a policy on demonstrations that it was not trained on, and score the samples."""

@@ -1,0 +1,225 @@
+"""Plays a policy on a suite, with workers that stay warm between evaluations."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from loky import cpu_count
+
+from lightning_vla_eval.evaluation.checks.conventions import actions_out_of_range
+from lightning_vla_eval.evaluation.distributed import DistributedContext
+from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, progress_bar, torch_threads
+from lightning_vla_eval.evaluation.rollout.actor import Actor
+from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode, Scheduler, share
+from lightning_vla_eval.evaluation.rollout.settings import Rollouts
+from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.records.types import Episode, as_stored
+from lightning_vla_eval.sim.pool import WorkerPool
+from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Video
+from lightning_vla_eval.sim.worker import SimulatorError
+
+_PROBE_CHUNKS = 3
+Inspect = Callable[[Any], None] | None
+
+
+@dataclass
+class RolloutResult:
+    """What :meth:`RolloutRunner.run` returns.
+
+    Attributes:
+        episodes: sorted by condition, task and episode.
+        protocol: the settings that ran, with every default filled in.
+        failures: each condition's first failed episode, and the actions that play it again.
+    """
+
+    episodes: list[Episode]
+    protocol: dict[str, Any]
+    failures: dict[str, tuple[Episode, Replay]]
+
+
+class RolloutRunner:
+    """Plays any number of policies on the same rollouts, with warm workers. Close it, or use it in a ``with`` block.
+
+    Args:
+        rollouts: what to play, by default on the ``"test"`` split.
+        distributed: the processes that share the episodes; by default this one alone.
+
+    Example:
+        >>> from lightning_vla_eval import SamplerPolicy
+        >>> from lightning_vla_eval.suites import Tabletop
+        >>> idle = SamplerPolicy(lambda observation: torch.zeros(len(observation["task"]), 8, 2))
+        >>> with RolloutRunner(Rollouts(Tabletop(), episodes=2, conditions=[], workers=0)) as runner:
+        ...     [episode.outcome for episode in runner.run(idle).episodes]
+        ['timeout', 'timeout']
+    """
+
+    def __init__(self, rollouts: Rollouts, distributed: DistributedContext | None = None) -> None:
+        if not isinstance(rollouts, Rollouts):
+            raise TypeError(f"Expected Rollouts(suite, ...), got {type(rollouts).__name__}.")
+        self.rollouts, suite = rollouts.with_default_split("test"), rollouts.suite
+        self._ranks = ranks = distributed or DistributedContext()
+        self._jobs = share(self.rollouts.jobs(), ranks.rank, ranks.size)
+        self._max_batch = rollouts.max_batch or suite.default_max_batch
+        cores = max(1, cpu_count() // ranks.per_machine)
+        usual = suite.default_workers(cores)
+        processes = min(usual if rollouts.workers is None else rollouts.workers, 2 * self._max_batch)
+        self._simulators = min(2 * self._max_batch, max(processes, 1) * (suite.envs_per_worker or 2 * self._max_batch))
+        self._pool = WorkerPool(suite, processes, rollouts.timeout or suite.default_timeout, ranks.rank * processes)
+        # torch's idle threads spin on cores that the workers need. A CPU's last bits depend on the number of threads,
+        # so it does not follow `workers`.
+        self._threads = cores if "OMP_NUM_THREADS" in os.environ else max(1, cores - usual)
+        self._axes = {condition.name: condition.axis for condition in suite.conditions}
+        self._suites = {task.name: task.suite or suite.name for task in suite.tasks}
+        self._has_warned_of_range = False
+
+    def __enter__(self) -> "RolloutRunner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers."""
+        self._pool.close()
+
+    def run(
+        self,
+        policy: Policy,
+        context: InferenceContext | None = None,
+        *,
+        jobs: Sequence[Job] | None = None,
+        on_episode: Callable[[Episode], object] = lambda _: None,
+        inspect: Inspect = None,
+    ) -> RolloutResult:
+        """Play every episode. With several ranks, each plays its share and all get the whole result.
+
+        Args:
+            policy: what to play.
+            context: the device and precision; by default those of the policy's weights.
+            jobs: play these in place of ``rollouts.jobs()``.
+            on_episode: is given each of this rank's episodes as it ends.
+            inspect: is shown the policy's first batch of observations.
+        """
+        ranks, where = self._ranks, context or InferenceContext.of(policy)
+        own = self._jobs if jobs is None else share(jobs, ranks.rank, ranks.size)
+
+        def play_share() -> RolloutResult:
+            result = RolloutResult([], {}, {})
+            with (
+                self._scheduler(policy, where, inspect) as (scheduler, actor),
+                where.progress("Rollouts", len(own)) as advance,
+            ):
+                for running, end in scheduler.play(own):
+                    result.episodes.append(episode := self._record(running, end))
+                    on_episode(episode)
+                    if episode.outcome in ("timeout", "failure"):
+                        _keep_first(result.failures, [(episode, Replay(running.job, np.concatenate(running.chunks)))])
+                    advance(1)
+            ran = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
+            ran |= {"workers": self._pool.processes, "timeout": float(self._pool.timeout)}
+            result.protocol = self.rollouts.protocol() | as_stored(ran)
+            return result
+
+        result, *others = ranks.gather(play_share)
+        for part in others:
+            result.episodes += part.episodes
+            _keep_first(result.failures, part.failures.values())
+        result.episodes.sort(key=lambda episode: episode.order)
+        if ranks.rank == 0 and (errors := [episode for episode in result.episodes if episode.outcome == "error"]):
+            warnings.warn(
+                f"The simulator broke twice in {len(errors)} of {len(result.episodes)} episodes, which are left out of "
+                f"the rates. The first was {errors[0].order}:\n{errors[0].detail}",
+                stacklevel=2,
+            )
+        return result
+
+    def probe(self, policy: Policy, context: InferenceContext, inspect: Inspect = None) -> None:
+        """Start the workers, play the first few chunks, and start each condition, so that a mistake shows at once."""
+        task = self.rollouts.suite.tasks[0].name
+        firsts = {job.condition: job for job in reversed(self._jobs) if job.scene.task == task}
+        with self._scheduler(policy, context, inspect) as (scheduler, _):
+            ends = [*scheduler.play(self._jobs[: max(2, self._pool.size)], _PROBE_CHUNKS)]
+            ends += scheduler.play(list(firsts.values())[:-1], max_chunks=1)
+        if broken := [(episode.job.condition, end) for episode, end in ends if isinstance(end, SimulatorError)]:
+            warnings.warn(f"The simulator broke at the start, under {broken[0][0]}:\n{broken[0][1]}", stacklevel=2)
+
+    def film(self, result: RolloutResult) -> Iterator[tuple[Episode, Video]]:
+        """Replay each condition's first failure for the camera. A replay that ends differently is dropped."""
+        failures, size = [result.failures[name] for name in sorted(result.failures)], self._pool.size
+        for first in range(0, len(failures), size):
+            group = failures[first : first + size]
+            with self._pool.in_use(), isolate_rng():
+                for worker, (_, replay) in enumerate(group):
+                    self._pool.send(worker, {0: replay})
+                answers = [self._pool.receive(worker) for worker in range(len(group))]
+            for (episode, _), answer in zip(group, answers, strict=True):
+                if isinstance(answer, SimulatorError):
+                    raise answer
+                video = cast(Video, answer[0])
+                if video.done and (video.done.outcome, video.done.steps) == (episode.outcome, episode.steps):
+                    yield episode, video
+
+    @contextmanager
+    def _scheduler(
+        self, policy: Policy, context: InferenceContext, inspect: Inspect
+    ) -> Iterator[tuple[Scheduler, Actor]]:
+        def act(episodes: list[RunningEpisode]) -> np.ndarray:
+            actions = actor.act(episodes, space := cast(ActionSpace, self._pool.action_space), infer)
+            if (
+                not self._has_warned_of_range
+                and not episodes[0].chunks
+                and (found := actions_out_of_range(actions, space))
+            ):
+                self._has_warned_of_range = True
+                warnings.warn(found, stacklevel=2)
+            return actions
+
+        with self._pool.in_use(), context.evaluating(policy), torch_threads(self._threads):
+            actor = Actor(policy, self.rollouts, context, inspect)
+            with context.in_lockstep(actor.infer, self._ranks) as infer:
+                yield Scheduler(self._pool, act, actor.history, self._simulators), actor
+
+    def _record(self, running: RunningEpisode, end: Done | SimulatorError) -> Episode:
+        (scene, condition), start = (running.job.scene, running.job.condition), running.observed.start
+        which = self._suites[scene.task], condition, self._axes[condition], scene.task, scene.episode
+        done = Done("error", 0, 0.0, str(end)) if isinstance(end, SimulatorError) else end
+        return Episode(*which, start.instruction, scene=start.scene, max_steps=int(start.max_steps), **vars(done))
+
+
+def _keep_first(failures: dict[str, tuple[Episode, Replay]], offered: Iterable[tuple[Episode, Replay]]) -> None:
+    for episode, replay in offered:
+        if episode.condition not in failures or episode.order < failures[episode.condition][0].order:
+            failures[episode.condition] = episode, replay
+
+
+def run_rollouts(
+    policy: Policy, rollouts: Rollouts, *, device: torch.device | str | None = None, progress: bool = True
+) -> list[Episode]:
+    """Play a policy once, with workers that end afterwards.
+
+    Args:
+        policy: what to play.
+        rollouts: which episodes, by default on the ``"test"`` split.
+        device: where observations go; by default that of the policy's weights.
+        progress: show a bar.
+
+    Returns:
+        The episodes, sorted by condition, task and number.
+
+    Example:
+        >>> from lightning_vla_eval import SamplerPolicy
+        >>> from lightning_vla_eval.suites import Tabletop
+        >>> idle = SamplerPolicy(lambda observation: torch.zeros(len(observation["task"]), 8, 2))
+        >>> run_rollouts(idle, Rollouts(Tabletop(), episodes=1, conditions=[], workers=0))[0].outcome
+        'timeout'
+    """
+    given: dict = ({"device": torch.device(device)} if device else {}) | (
+        {"progress": progress_bar} if progress else {}
+    )
+    with RolloutRunner(rollouts) as runner:
+        return runner.run(policy, InferenceContext.of(policy, **given)).episodes

@@ -1,0 +1,16 @@
+"""What an evaluation leaves behind, and the files that hold it. docs/records.md gives the formats."""
+
+from lightning_vla_eval.records.files import RecordWriter, read_records, read_scores
+from lightning_vla_eval.records.types import AXES, REFERENCE, Episode, Evaluation, HeldOutScores, Outcome
+
+__all__ = [
+    "AXES",
+    "REFERENCE",
+    "Episode",
+    "Evaluation",
+    "HeldOutScores",
+    "Outcome",
+    "RecordWriter",
+    "read_records",
+    "read_scores",
+]
