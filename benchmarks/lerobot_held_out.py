@@ -16,9 +16,7 @@ from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.smolvla.modeling_smolvla import SmolVLAConfig, SmolVLAPolicy
 from torch.utils.data import DataLoader
 
-from lightning_vla_eval.evaluation.held_out.examples import default_unpack
-from lightning_vla_eval.evaluation.held_out.scoring import score_held_out
-from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet
+from lightning_vla_eval import Evaluator
 from lightning_vla_eval.policy import LeRobotPolicy
 
 INPUTS = {
@@ -53,8 +51,8 @@ def main(batch_size: int = 1, samples: int = 8):
 
     # First, so that it is the one to pay for a cold start.
     with timed(seconds, "held-out pass"):
-        held_out = HeldOutSet(loader, default_unpack, max_examples=None)
-        scores = score_held_out(LeRobotPolicy(policy, pre, post), held_out, samples).scores
+        evaluator = Evaluator(dataloader=loader, num_samples=samples, max_examples=None)
+        scores = evaluator.evaluate(LeRobotPolicy(policy, pre, post)).scores
     with timed(seconds, "LeRobot's methods"), torch.no_grad():
         batch = pre(next(iter(loader)))
         for _ in range(samples):

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_vla_eval.records import HeldOutScores, RecordWriter
-from lightning_vla_eval.records import Episode, Evaluation, RecordWriter
+from lightning_vla_eval.records import Episode, Evaluation, HeldOutScores, RecordWriter
 
 SEEDS = 3
 CONDITIONS = {"in_distribution": "none"} | {f"condition_{index}": "camera" for index in range(10)}

@@ -46,7 +46,9 @@ def regrets(scores: np.ndarray, lost: np.ndarray, replays: int) -> dict[int, np.
     for _ in range(replays):
         running = running_scores(scores[:, rng.permutation(scenes)])
         for budget, total in totals.items():
-            raced = successive_halving(lambda candidate, first, table=running: table[candidate, first - 1], count, budget, scenes)
+            raced = successive_halving(
+                lambda candidate, first, table=running: table[candidate, first - 1], count, budget, scenes
+            )
             # The even split ranks by the same score, with the same rule for ties.
             even = count - 1 - running[::-1, budget - 1].argmax()
             total += lost[[raced[0].candidate, even]]

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from lightning_vla_eval.report.content import Report, build_report
 from lightning_vla_eval.report.figures import COLOURS
-from lightning_vla_eval.report.text_formats import markdown_grid
 from lightning_vla_eval.report.tables import METRIC_NAMES
+from lightning_vla_eval.report.text_formats import markdown_grid
 
 ENCODERS = ("keypoint", "patch", "oracle")
 METRICS = ("energy_score", "velocity_loss", "action_mse")

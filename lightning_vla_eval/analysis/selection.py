@@ -29,7 +29,8 @@ def successive_halving(
         most_scenes: how many scenes exist.
 
     Example:
-        >>> [(entry.candidate, entry.scenes) for entry in successive_halving(lambda candidate, _: -abs(candidate - 1), 4, 10)]
+        >>> standings = successive_halving(lambda candidate, _: -abs(candidate - 1), 4, 10)
+        >>> [(entry.candidate, entry.scenes) for entry in standings]
         [(1, 15), (2, 15), (0, 5), (3, 5)]
     """
     check_count("candidates", candidates)

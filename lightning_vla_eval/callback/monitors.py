@@ -100,7 +100,7 @@ def bind_monitors(
 
 
 def check_schedulers(trainer: Any, modes: Mapping[str, Mode], every: int) -> None:
-    """Refuse a ``ReduceLROnPlateau`` in the wrong mode, or one that steps between the rollouts of every n-th validation."""
+    """Refuse a ``ReduceLROnPlateau`` in the wrong mode, or one that would step at times without rollouts."""
     for config in plateau_schedulers(trainer):
         name = f"ReduceLROnPlateau(monitor={config.monitor!r})"
         _check_mode(name, getattr(config.scheduler, "mode", modes.get(config.monitor)), modes.get(config.monitor))

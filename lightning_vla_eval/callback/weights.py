@@ -26,12 +26,13 @@ class ScoredWeights:
     def __init__(self, module: nn.Module, step: int) -> None:
         self._module, self._step, self._values, self._are_foreign = module, step, sample_weights(module), False
 
-    def note_policy(self, networks: Sequence[nn.Module]) -> None:
-        """Note whether the policy runs on weights that are neither the module's nor copies of them."""
+    def used_by(self, networks: Sequence[nn.Module]) -> "ScoredWeights":
+        """Note whether the policy's networks have weights that are neither the module's nor copies of them."""
         used = {id(weight): weight for network in networks for weight in network.parameters()}
         if used and used.keys().isdisjoint(map(id, self._module.parameters())):
             own = {_digest(values) for values in self._values.values()}
             self._are_foreign = any(_digest(_some_values(weight)) not in own for weight in used.values())
+        return self
 
     def are_missing_from(self, checkpoint: dict[str, Any]) -> bool:
         """Whether this is a checkpoint of the scored step whose ``state_dict`` holds other weights."""

@@ -84,7 +84,7 @@ class DistributedContext:
 
     @contextmanager
     def rank_zero_buffers(self, networks: Iterable[nn.Module]) -> Iterator[None]:
-        """Use rank 0's buffers for a while: each rank has its own batch-norm statistics, and a checkpoint gets those."""
+        """Use rank 0's buffers for a while: batch-norm statistics differ by rank, and a checkpoint gets those."""
         # Not from state_dict(), for which FSDP gathers all weights.
         modules = dict.fromkeys(part for network in networks for part in network.modules()) if self.size > 1 else {}
         with ExitStack() as undo:

@@ -18,6 +18,7 @@ from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out import scoring
 from lightning_vla_eval.evaluation.held_out.examples import Example, read_example
 from lightning_vla_eval.evaluation.held_out.loaders import belongs_in_worker, flatten_loaders
+from lightning_vla_eval.evaluation.held_out.sampling import Sampler
 from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet, Read
 from lightning_vla_eval.evaluation.inference import InferenceContext, no_progress, progress_bar
 from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, rollout_keys, task_keys
@@ -115,10 +116,7 @@ class Evaluator:
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
         self._checked: set[str] = set()
-        self._noise, self._sets = scoring.NoiseCache(), list[HeldOutSet]()
-        self._loaders_of_sets: list[Any] = []
-        self._stats: dict[int, scoring.ActionStats] = {}
-        self._fingerprints: dict[int, int] = {}
+        self._sampler, self._sets = Sampler(self._seed, num_samples), list[HeldOutSet]()
 
     def __enter__(self) -> "Evaluator":
         return self
@@ -139,7 +137,7 @@ class Evaluator:
     @cached_property
     def runner(self) -> RolloutRunner | None:
         """Plays the rollouts. Assign another to share its workers between evaluators."""
-        return self.rollouts and RolloutRunner(self.rollouts, self.distributed)
+        return RolloutRunner(self.rollouts, self.distributed) if self.rollouts else None
 
     def evaluate(
         self,
@@ -193,11 +191,12 @@ class Evaluator:
             The mode of each key that can be monitored.
         """
         with self._evaluating(policy, context) as context:
-            self._score(policy, context, max_batches=1)
+            self._score(policy, context, limit=1)
             keys, count = [], len(self._sets)
-            for index in range(count):
+            for index, data in enumerate(self._sets):
                 keys += [held_out_key(name, index, count) for name in self._options.names(policy)]
-                if by_task and 1 < len(tasks := self._action_stats(index, context).tasks) <= scoring.MAX_TASKS:
+                tasks = data.action_stats(self._reader(index, context)).tasks if by_task else set()
+                if 1 < len(tasks) <= scoring.MAX_TASKS:
                     keys += task_keys(tasks, index, count).values()
             keys += ["val/seconds"] if count else []
             if runner := self.runner:
@@ -230,9 +229,8 @@ class Evaluator:
             raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
         context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
         with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
-            if list(map(id, loaders)) != list(map(id, self._loaders_of_sets)):
+            if list(map(id, loaders)) != [id(data.source) for data in self._sets]:
                 self._sets = [self._choose(loader, index, context) for index, loader in enumerate(loaders)]
-                self._loaders_of_sets, self._stats, self._fingerprints = loaders, {}, {}
             self.check_for_leaks()
             yield context
 
@@ -250,31 +248,32 @@ class Evaluator:
 
     def _reader(self, index: int, context: InferenceContext) -> Read:
         transfer = context.move if context.transfer is None else partial(context.transfer, index)
-        return partial(read_example, transfer, self._unpack)
+        return partial(read_example, transfer, self._unpack, context.dtype)
 
-    def _action_stats(self, index: int, context: InferenceContext) -> scoring.ActionStats:
-        if index not in self._stats:
-            self._stats[index] = scoring.action_stats(self._sets[index], self._reader(index, context))
-        return self._stats[index]
-
-    def _score(self, policy: Policy, context: InferenceContext, max_batches: int | None = None) -> dict[str, Any]:
-        """Make the held-out pass over each loader, and return the fields of the result that it fills."""
-        scores, chunks, count = {}, {}, len(self._sets)
+    def _score(self, policy: Policy, context: InferenceContext, limit: int | None = None) -> dict[str, Any]:
+        """Make the held-out pass over each loader, or its first batches, and return the fields of the result."""
+        fields: dict[str, Any] = {"scores": {}, "sampled_chunks": {}}
         for index, data in enumerate(self._sets):
-            options = self._options
+            options, read, count = self._options, self._reader(index, context), len(self._sets)
             if options.action_scale == "std":
-                options = replace(
-                    options, action_scale=None if max_batches else self._action_stats(index, context).deviations
+                options = replace(options, action_scale=None if limit else data.action_stats(read).deviations)
+            scorer = scoring.Scorer(options, options.names(policy), context.device, self.distributed)
+            self.distributed.gather(partial(self._sampler.run, policy, data, read, context, scorer.add, limit))
+            if found := scorer.result(self.distributed.gather(scorer.share)):
+                fields["scores"] |= {held_out_key(name, index, count): score for name, score in found.scores.items()}
+                fields["scores"] |= {
+                    key: found.by_task[task] for task, key in task_keys(found.by_task, index, count).items()
+                }
+                fields["sampled_chunks"][held_out_key("sampled_chunks", index, count)] = found.shown
+                self._check_pass(found, has_changed=not limit and data.has_changed())
+            elif not limit:
+                raise InputError(
+                    "No held-out action counts: the data is empty, or all of it is masked. "
+                    "A mask is True where a value counts, the opposite of action_is_pad."
                 )
-            read = self._reader(index, context)
-            found = scoring.score_held_out(policy, data, read, context, options, self._noise, max_batches)
-            scores |= {held_out_key(name, index, count): score for name, score in found.scores.items()}
-            scores |= {key: found.by_task[task] for task, key in task_keys(found.by_task, index, count).items()}
-            chunks |= {held_out_key("sampled_chunks", index, count): found.shown} if found.shown else {}
-            self._check_pass(found, None if max_batches else index)
-        return {"scores": scores, "sampled_chunks": chunks}
+        return fields
 
-    def _check_pass(self, found: scoring.HeldOutResult, whole_pass_of: int | None) -> None:
+    def _check_pass(self, found: scoring.HeldOutResult, has_changed: bool) -> None:
         if found.scores["sample_spread"] == 0:
             self.warn_once(
                 "equal samples",
@@ -287,10 +286,7 @@ class Evaluator:
                 f"{len(shared)} of the {len(found.episodes)} held-out episodes, such as episode_index "
                 f"{min(shared, key=str)}, also turn up in training, {_FLATTERED}",
             )
-        if (
-            whole_pass_of is not None
-            and self._fingerprints.setdefault(whole_pass_of, found.fingerprint) != found.fingerprint
-        ):
+        if has_changed:
             self.warn_once(
                 "changing data",
                 "The held-out data differs from one pass to the next, so the val/ curves move even where the weights "

@@ -75,7 +75,7 @@ def _outer_units(module: nn.Module, is_outermost: bool = True) -> Iterator[Any]:
 
 def _as_forward_pass(unit: Any, model_calls: Callable[[], Any]) -> Any:
     """Have FSDP take ``model_calls`` for the unit's forward pass. Its real one may be called inside."""
-    results = []
+    results: list[Any] = []
 
     def in_place_of_forward(*_: Any) -> None:
         undo.close()

@@ -126,7 +126,7 @@ class Result:
 
 
 def held_out_key(score: str, loader: int, loaders: int) -> str:
-    """A score's key. Those by task or by group have a heading of their own, so that they do not bury the main curves."""
+    """A score's key. Those by task or by group have a heading of their own, so as not to bury the main curves."""
     key = f"val_{score}" if score.startswith(("by_task/", "by_group/")) else f"val/{score}"
     return key if loaders == 1 else f"{key}/loader_{loader}"
 

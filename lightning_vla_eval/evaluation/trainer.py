@@ -12,7 +12,6 @@ import torch
 
 from lightning_vla_eval.evaluation import inference
 from lightning_vla_eval.evaluation.inference import InferenceContext
-from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.protocol import Policy, check_policy, dtype_of
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -35,7 +34,7 @@ def overrides(owner: object, *hooks: str) -> bool:
 def module_policy(
     trainer: Any, make_policy: Callable[[Any], Policy] | None
 ) -> Iterator[tuple[Policy, InferenceContext]]:
-    """Gives the policy of the Trainer's module in eval mode, and its context. It is built anew, as it may copy weights."""
+    """Gives the module's policy in eval mode, and its context. It is built anew each time, as it may copy weights."""
     module, precision, stage = trainer.lightning_module, trainer.precision_plugin, trainer.state.stage
     if make_policy is None and not hasattr(module, "configure_eval_policy"):
         raise TypeError(
@@ -72,8 +71,8 @@ def module_policy(
 def _transfer(trainer: Any, owners: list[Any], has_hooks: bool, loader: int, batch: Any) -> Any:
     """Take a batch through the hooks that a validation batch passes."""
     batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
-    # Lightning's transfer looks at each string of a batch, which takes long even where nothing moves.
-    if has_hooks or any(getattr(leaf, "device", None) != device for _, leaf in leaves(batch) if hasattr(leaf, "to")):
+    # Lightning's transfer looks at each string of a batch, which takes long even where nothing can move.
+    if has_hooks or device.type != "cpu":
         batch = owners[0].on_before_batch_transfer(batch, loader)
         batch = owners[2].on_after_batch_transfer(owners[1].transfer_batch_to_device(batch, device, loader), loader)
     return batch

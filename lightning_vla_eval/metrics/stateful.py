@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_vla_eval.metrics.functional import scores as formulas
-from lightning_vla_eval.metrics.functional.residuals import Formula, Scores, score_observations
+from lightning_vla_eval.metrics.functional.scores import Formula, Scores, score_observations
 
 
 class ObservationMean(Metric):
@@ -64,9 +64,9 @@ class EnergyScore(ObservationMean):
 
     For samples ``x_i`` and the target ``y`` it is ``mean_i d(x_i, y) - mean_{i != j} d(x_i, x_j) / 2``.
 
-    ``update`` and ``forward`` take ``samples`` ``(B, S, *shape)`` with ``S >= 2``, ``target`` ``(B, *shape)``, and an optional
-    boolean ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute`` returns a
-    scalar: the mean over all observations. Lower is better.
+    ``update`` and ``forward`` take ``samples`` ``(B, S, *shape)`` with ``S >= 2``, ``target`` ``(B, *shape)``, and an
+    optional boolean ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute``
+    returns a scalar: the mean over all observations. Lower is better.
 
     Args:
         distance: ``d`` is the Euclidean norm. ``"rms"`` divides it by the root of the number of unmasked values,
@@ -139,9 +139,9 @@ class SampleSpread(ObservationMean):
 
     For samples ``x_i`` it is ``mean_{i != j} d(x_i, x_j)``: twice the second term of :class:`EnergyScore`.
 
-    ``update`` and ``forward`` take ``samples`` ``(B, S, *shape)`` with ``S >= 2``, ``target`` ``(B, *shape)``, and an optional
-    boolean ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute`` returns a
-    scalar: the mean over all observations. Neither end is best.
+    ``update`` and ``forward`` take ``samples`` ``(B, S, *shape)`` with ``S >= 2``, ``target`` ``(B, *shape)``, and an
+    optional boolean ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute``
+    returns a scalar: the mean over all observations. Neither end is best.
 
     Args:
         distance: as in :class:`EnergyScore`.
@@ -164,9 +164,9 @@ class SampleSpread(ObservationMean):
 class VelocityLoss(ObservationMean):
     """The flow-matching loss: the mean of ``(predicted - target)^2``. It compares checkpoints of one flow model.
 
-    ``update`` and ``forward`` take the ``predicted`` and the ``target`` velocities, both ``(B, *shape)``, and an optional
-    boolean ``mask`` of that shape or a leading part of it, True where a value counts. ``compute`` returns a scalar: the
-    mean over all observations. Lower is better.
+    ``update`` and ``forward`` take the ``predicted`` and the ``target`` velocities, both ``(B, *shape)``, and an
+    optional boolean ``mask`` of that shape or a leading part of it, True where a value counts. ``compute`` returns a
+    scalar: the mean over all observations. Lower is better.
 
     Args:
         kwargs: those of :class:`torchmetrics.Metric`.

@@ -33,6 +33,7 @@ class HeadAdapter(ABC):
         self.history = history
         self._head, self._encode, self._fold = head, encode, fold
         self._networks = networks_behind(head, encode)
+        self._first_weight = next((weight for network in self._networks for weight in network.parameters()), None)
         self._dtypes: dict[torch.dtype | None, torch.dtype | None] = {}
 
     def networks(self) -> list[nn.Module]:
@@ -65,7 +66,7 @@ class HeadAdapter(ABC):
 
     def _input_dtype(self) -> torch.dtype:
         # Looking at every weight takes long, so the first tells whether the model has been cast since.
-        first = next((weight.dtype for network in self._networks for weight in network.parameters()), None)
+        first = None if self._first_weight is None else self._first_weight.dtype
         if first not in self._dtypes:
             self._dtypes[first] = dtype_of(self._networks)
         # Lightning's "-true" precisions set the default type during a forward pass.

@@ -17,14 +17,15 @@ def _children(node: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(node, Mapping):
         return dict(node)
-    if isinstance(node, list | tuple) and not _is_text_column(node):
+    if isinstance(node, list | tuple) and not is_text_column(node):
         return dict(enumerate(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
 
 
-def _is_text_column(node: Any) -> bool:
+def is_text_column(node: Any) -> bool:
+    """Whether this is a list of strings, as a batch holds its instructions."""
     return isinstance(node, list | tuple) and len(node) > 0 and all(map(isinstance, node, repeat(str)))
 
 
@@ -62,7 +63,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
 
 
 def _is_column(leaf: Any) -> bool:
-    return leaf.ndim > 0 if isinstance(leaf, Tensor) else _is_text_column(leaf)
+    return leaf.ndim > 0 if isinstance(leaf, Tensor) else is_text_column(leaf)
 
 
 def row_count(batch: Any) -> int | None:

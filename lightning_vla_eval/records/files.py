@@ -154,7 +154,7 @@ def _encoded(values: Iterable[Any]) -> bytes:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes, Any]]:
-    """Each line's number, bytes, and value or parsing error. A last line that its writer has not finished is left out."""
+    """Each line's number, bytes, and value or parsing error. An unfinished last line is left out."""
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
             try:
@@ -196,7 +196,7 @@ def _check_values(evaluation: Evaluation, file: Path) -> None:
     for records, types in (([evaluation], _SHARED_TYPES), (evaluation.episodes, _EPISODE_TYPES)):
         for name, expected in types.items():
             for value in map(attrgetter(name), records):
-                if not isinstance(value, expected):  # type: ignore[arg-type]
+                if not isinstance(value, expected):
                     kind = getattr(expected, "__name__", expected)
                     raise InputError(f"{file} holds a record whose {name} is {value!r}. Expected the type {kind}.")
     if unknown := {episode.outcome for episode in evaluation.episodes} - set(get_args(Outcome)):

@@ -145,7 +145,7 @@ def record_files(path: Path) -> list[Path]:
 
 
 def merge(found: Iterable[tuple[Path, Runs]], notes: list[str]) -> Runs:
-    """Join the files' records. Where an evaluation was made again, as after a resume, the one in the later folder stands."""
+    """Join the files' records. Of an evaluation that was made twice, as after a resume, the later folder's stands."""
     evaluations: dict[object, Stored] = {}
     scores: dict[object, HeldOutScores] = {}
     for file, runs in sorted(found, key=lambda entry: _natural_order(entry[0])):

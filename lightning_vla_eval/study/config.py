@@ -32,7 +32,7 @@ class CallbackSettings(Protocol):
 class _DefaultSettings:
     policy: Callable[[Any], Any] | None = None
     name: str | None = None
-    make_evaluator = staticmethod(Evaluator)
+    make_evaluator: Any = staticmethod(Evaluator)
 
 
 class Section:

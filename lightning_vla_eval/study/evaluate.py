@@ -100,7 +100,7 @@ class CheckpointScorer:
             return {each.key: each.scores for each in scores}, {each.key: each for each in evaluations}
 
         self._scores, self._evaluations = plan.team.on_rank_zero(read)
-        self._runner = plan.rollouts and RolloutRunner(plan.rollouts, plan.team)
+        self._runner = RolloutRunner(plan.rollouts, plan.team) if plan.rollouts else None
         self._loader, self._logs, self.writer = CheckpointLoader(self._runner), TrainingLogs(), RunWriter(folder)
 
     def close(self) -> None:
@@ -120,7 +120,7 @@ class CheckpointScorer:
             self._scores.get(key, {}) if cache.is_begun else {},
             self._evaluations.get(key) if jobs else None,
         )
-        result = replace(blank.empty_result, scores=scores, suite=plan.rollouts and plan.rollouts.suite)
+        result = replace(blank.empty_result, scores=scores, suite=plan.rollouts.suite if plan.rollouts else None)
         missing = cache.missing(jobs)
         if stored and not missing and stored.episodes == cache.episodes(jobs):
             result = replace(result, episodes=stored.episodes, protocol=stored.protocol)

@@ -89,7 +89,7 @@ class _Validation(Callback, _OtherCallback):
             trainer = _make_trainer(module, self._plan, self._plan.configs[self._checkpoint].trainer, self)
             undo.callback(self._restore_signal_handlers)
             # "fit" is the stage that training set up, and the only one that every module knows.
-            hooks = {"setup": partial(_for_fit, module.setup), "teardown": partial(_for_fit, module.teardown)}
+            hooks: dict = {"setup": partial(_for_fit, module.setup), "teardown": partial(_for_fit, module.teardown)}
             undo.enter_context(patch.multiple(module, prepare_data=_nothing, validation_step=_nothing, **hooks))
             undo.enter_context(patch.object(trainer.strategy, "setup", partial(self._restore, trainer.strategy.setup)))
             try:

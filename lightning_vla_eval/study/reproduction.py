@@ -9,7 +9,7 @@ from typing import Any
 from lightning_vla_eval.records import Episode, Evaluation, read_records, read_scores
 from lightning_vla_eval.study.checkpoints import Checkpoint
 
-#: How far a held-out score may differ, as a share of its size. Another device rounds differently, and half precision more.
+#: How far a held-out score may differ, as a share of its size. Another device rounds differently.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
 _ADVICE = (
     "The model, the data or the code may have changed, or training may have set something up that the checkpoint "

@@ -116,7 +116,7 @@ def log_folder(run: Path) -> Path:
 
 
 class _Watcher:
-    """Scores one copied checkpoint at a time. Each step of ``handle`` can be repeated, so a kill at any point loses nothing."""
+    """Scores one copied checkpoint at a time. Each step can be repeated, so a kill at any point loses nothing."""
 
     def __init__(
         self, run: Path, folder: Path, plan_for: Callable[[Path], Plan], monitor: str | None, stack: ExitStack

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader, Subset, random_split
 
 from lightning_vla_eval import Example, Rollouts, SamplerPolicy, VLAEvalCallback
-from lightning_vla_eval.callback.callback import check_trainer
+from lightning_vla_eval.callback.training import check_trainer
 from lightning_vla_eval.evaluation.checks.conventions import observation_mismatches
 from lightning_vla_eval.minivla import MiniVLA, TabletopData
 from lightning_vla_eval.sim.worker import SimulatorError

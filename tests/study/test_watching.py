@@ -8,7 +8,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_vla_eval import VLAEvalCallback, read_records
@@ -17,6 +16,7 @@ from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.study import make_plan, watch_run
+from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
 from lightning_vla_eval.study.watch_state import WatchState
 from tests.slider import Slider
 from tests.study.runs import Watched, callback, fit, save_counter, write_config

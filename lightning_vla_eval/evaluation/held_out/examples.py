@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.policy.batches import leaves
+from lightning_vla_eval.policy.batches import is_text_column, leaves
 
 _TARGET_KEYS = ("action", "action_is_pad")
 
@@ -49,11 +49,13 @@ class Example:
                 raise InputError(f"Expected one {name} for each of the {len(self.actions)} rows, got {labels!r}.")
 
 
-def read_example(transfer: Callable[[Any], Any], unpack: Callable[[Any], Example] | None, batch: Any) -> Example:
-    """Bring a loaded batch to the device and unpack it. The target keeps the precision that the data has."""
+def read_example(
+    transfer: Callable[[Any], Any], unpack: Callable[[Any], Example] | None, dtype: torch.dtype | None, batch: Any
+) -> Example:
+    """Bring a loaded batch to the device, where floats become ``dtype``, and unpack it. The target is not rounded."""
     if isinstance(batch, Example) and unpack is None:
         batch = dict(vars(batch))  # Lightning moves no frozen dataclass
-    uncast = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor)]
+    uncast = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor)] if dtype and dtype.itemsize < 4 else []
     example = (unpack or default_unpack)(transfer(batch))
     if not isinstance(example, Example):
         raise TypeError(f"unpack must return an Example(observation, actions), got {type(example).__name__}.")
@@ -80,7 +82,7 @@ def default_unpack(batch: Any) -> Example:
         mask = None if padding is None else padding == 0
         task = fields.get("task")
         # Some datasets keep tokens or goal images under this key.
-        task = task if isinstance(task, list | tuple) and all(isinstance(each, str) for each in task) else None
+        task = task if is_text_column(task) else None
         return Example(_without_target(fields), fields["action"], mask, fields.get("episode_index"), task)
     if "observation" in fields and "actions" in fields:
         return Example(**{field.name: fields.get(field.name) for field in dataclasses.fields(Example)})  # type: ignore[arg-type]
@@ -97,11 +99,11 @@ def default_unpack(batch: Any) -> Example:
 
 
 def _fields(batch: Any) -> Mapping[str, Any]:
+    if isinstance(batch, Mapping):
+        return batch
     if dataclasses.is_dataclass(batch):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    if hasattr(batch, "_asdict"):
-        return batch._asdict()
-    return batch if isinstance(batch, Mapping) else {}
+    return batch._asdict() if hasattr(batch, "_asdict") else {}
 
 
 def _without_target(fields: Mapping[str, Any]) -> dict[str, Any]:

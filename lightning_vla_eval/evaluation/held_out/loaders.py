@@ -131,6 +131,12 @@ def private_copy(loader: DataLoader, batches: Iterable[list[int]] | None = None,
     )
 
 
+def load_here(loader: Any) -> Iterator[Any]:
+    """The batches of a ``private_copy`` without workers. A DataLoader adds 2% to a small model's time."""
+    fetch = getattr(loader.dataset, "__getitems__", None) or (lambda indices: [loader.dataset[i] for i in indices])
+    return map(loader.collate_fn, map(fetch, loader.batch_sampler))
+
+
 def _start_worker(initialise: Callable[[int], None] | None, number: int) -> None:
     seed = torch.initial_seed()
     if initialise is not None:
@@ -155,7 +161,7 @@ def belongs_in_worker(loader: object, training: Sequence[object]) -> bool:
 
 @contextmanager
 def seeded(loader: object, seed: int) -> Iterator[None]:
-    """Seed the global RNGs, and those that the loader's dataset, transforms and sampler hold. Restore all afterwards."""
+    """Seed the global RNGs, and those that the loader's dataset, transforms and sampler hold. Restore all after."""
     with isolate_rng(), ExitStack() as undo:
         seed_rng(seed)
         for rng in _reachable(loader):

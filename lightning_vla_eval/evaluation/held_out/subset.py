@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out import loaders
-from lightning_vla_eval.evaluation.held_out.examples import Example
-from lightning_vla_eval.evaluation.inference import Progress, no_progress, seed_rng
+from lightning_vla_eval.evaluation.held_out.examples import Example, as_list
+from lightning_vla_eval.evaluation.inference import Progress, seed_rng
+from lightning_vla_eval.metrics.functional.scores import full_mask
 from lightning_vla_eval.policy.batches import leaves, map_tensors
 
 MAX_STREAM_EXAMPLES = 1_000_000
@@ -39,6 +40,13 @@ class Batch(NamedTuple):
     rows: list[int] | None = None
 
 
+class ActionStats(NamedTuple):
+    """Each action dimension's standard deviation, which is 1 where it never varies, and the tasks."""
+
+    deviations: list[float]
+    tasks: set[str]
+
+
 class HeldOutSet:
     """Chooses its examples once, when it is built, which every rank must do together.
 
@@ -50,8 +58,8 @@ class HeldOutSet:
         in_worker: load in a worker process even where the loader has none.
 
     Attributes:
+        source: the loader that it was built from.
         size: this rank's number of examples.
-        fingerprint: of what this rank read in the latest pass. Its sum over the ranks changes where the data does.
     """
 
     def __init__(
@@ -60,19 +68,23 @@ class HeldOutSet:
         read: Read,
         *,
         max_examples: int | None,
-        seed: int = 0,
-        max_batches: int | None = None,
-        in_worker: bool = False,
-        distributed: DistributedContext | None = None,
-        progress: Progress = no_progress,
+        seed: int,
+        max_batches: int | None,
+        in_worker: bool,
+        distributed: DistributedContext,
+        progress: Progress,
     ) -> None:
         is_spent_once = isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools")
         if is_spent_once or not isinstance(loader, Iterable):
             raise TypeError(
                 f"Held-out data must be iterable again and again, as a DataLoader is, got {type(loader).__name__}."
             )
-        self.seed, self.distributed, self.size, self.fingerprint = seed, distributed or DistributedContext(), 0, 0
-        self._loader, self._max_batches, self._needs_copy = loader, max_batches, True
+        self.source, self.seed, self.distributed, self.size = loader, seed, distributed, 0
+        # Of what this rank read in the latest pass, and of what all ranks read in each whole pass.
+        self._fingerprint, self._fingerprints = 0, set[int]()
+        self._stats: ActionStats | None = None
+        self._loader: Any = loader
+        self._max_batches, self._needs_copy = max_batches, True
         with loaders.seeded(loader, seed):
             self.is_stream = not loaders.is_indexed(loader)
             if isinstance(loader, DataLoader) and not self.is_stream:
@@ -89,10 +101,41 @@ class HeldOutSet:
         def read_copy(batch: Any) -> Example:
             return read(map_tensors(torch.clone, batch) if self._needs_copy else batch)  # models may work in place
 
-        self.fingerprint = 0
+        self._fingerprint = 0
         found: Any = self._from_stream(read_copy) if self.is_stream else self._by_index(read_copy)
         with loaders.seeded(self._loader, self.seed), closing(found):
             yield found if self.size else iter(())
+
+    def action_stats(self, read: Read) -> ActionStats:
+        """What the chosen examples hold. The first call reads them, without the model, on every rank together."""
+        if self._stats is None:
+            moments, tasks = zip(*self.distributed.gather(lambda: self._moments(read)), strict=True)
+            counts, means, variances = np.stack([*chain(*moments)], axis=1)
+            weights = counts / np.maximum(counts.sum(axis=0), 1)
+            mean = (weights * means).sum(axis=0)
+            deviations = np.sqrt((weights * (variances + (means - mean) ** 2)).sum(axis=0))
+            self._stats = ActionStats(
+                np.where(deviations <= 1e-7 * abs(mean), 1.0, deviations).tolist(), {*chain(*tasks)}
+            )
+        return self._stats
+
+    def has_changed(self) -> bool:
+        """After a whole pass: whether it read other data than the first did. Every rank must call it."""
+        self._fingerprints.add(sum(self.distributed.gather(lambda: self._fingerprint)))
+        return len(self._fingerprints) > 1
+
+    def _moments(self, read: Read) -> tuple[list[np.ndarray], set[str]]:
+        """Each batch's count, mean and variance of each action dimension, and the tasks."""
+        moments, tasks = [], set()
+        with self.batches(read) as batches:
+            for example, _, chosen in batches:
+                rows, actions = slice(None) if chosen is None else chosen, example.actions.to("cpu", torch.float64)
+                counts = torch.ones_like(actions).bool() if example.mask is None else full_mask(example.mask, actions)
+                values = np.ma.array(actions[rows].flatten(0, -2).numpy(), mask=~counts[rows].flatten(0, -2).numpy())
+                moments.append(np.ma.stack([values.count(axis=0), values.mean(axis=0), values.var(axis=0)]).filled(0))
+                if example.task is not None:
+                    tasks.update(np.array(as_list(example.task), dtype=str)[rows].tolist())
+        return moments, tasks
 
     def _choose_by_index(self, loader: DataLoader, count: int | None, in_worker: bool) -> None:
         def sample(pool: Sequence[int]) -> Sequence[int]:
@@ -114,12 +157,12 @@ class HeldOutSet:
             self._needs_copy = not first.isdisjoint(second)
 
     def _by_index(self, read: Read) -> Iterator[Batch]:
-        batches = iter(self._loader)
+        batches = iter(self._loader) if self._loader.num_workers else loaders.load_here(self._loader)
         for place, indices in enumerate(self._indices):
             seed_rng(derive_seed(self.seed, "load", indices[0]))
             batch = next(batches)
             if place == 0:
-                self.fingerprint = loaders.batch_digest(batch)
+                self._fingerprint = loaders.batch_digest(batch)
             yield Batch(read(batch), indices)
 
     def _choose_from_stream(self, read: Read, count: int | None, progress: Progress) -> None:
@@ -145,9 +188,9 @@ class HeldOutSet:
         for example in map(read, islice(self._loader, self._max_batches)):
             keys = _distinct_keys(self._hashes(example), seen)
             if rows := [row for row, key in enumerate(keys) if self._is_chosen(key)]:
-                self.fingerprint += sum(keys[row] for row in rows)
+                self._fingerprint += sum(keys[row] for row in rows)
                 yield Batch(example, [keys[row] for row in rows], None if len(rows) == len(keys) else rows)
-            if self.fingerprint == self._expected_fingerprint:
+            if self._fingerprint == self._expected_fingerprint:
                 return
         if seen == self._seen_on_earlier_ranks:
             raise InputError("The held-out data gave no batch this time, but had some at first.")
@@ -173,7 +216,7 @@ class HeldOutSet:
 
 
 def _distinct_keys(hashes: Iterable[int], seen: Counter[int]) -> list[int]:
-    """Give each repeat of a hash a key of its own, and count it in ``seen``. The set of keys is the same in any order."""
+    """Give each repeat of a hash a key of its own, counted in ``seen``. Any order gives the same set of keys."""
     keys = []
     for value in hashes:
         keys.append(derive_seed(value, seen[value]) << 1 if seen[value] else value)

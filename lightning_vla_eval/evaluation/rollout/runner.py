@@ -120,7 +120,7 @@ class RolloutRunner:
                     if episode.outcome in ("timeout", "failure"):
                         _keep_first(result.failures, [(episode, Replay(running.job, np.concatenate(running.chunks)))])
                     advance(1)
-            ran = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
+            ran: dict = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
             ran |= {"workers": self._pool.processes, "timeout": float(self._pool.timeout)}
             result.protocol = self.rollouts.protocol() | as_stored(ran)
             return result

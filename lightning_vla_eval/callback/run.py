@@ -1,0 +1,134 @@
+"""What one callback does during one call of ``fit`` or ``validate``: check, evaluate, log and store."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_vla_eval._arguments import is_a
+from lightning_vla_eval.callback import _lightning
+from lightning_vla_eval.callback.logged_keys import LoggedKeys
+from lightning_vla_eval.callback.monitors import monitors_of
+from lightning_vla_eval.callback.weights import ScoredWeights
+from lightning_vla_eval.evaluation import Evaluator, Result
+from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
+from lightning_vla_eval.evaluation.inference import isolate_rng
+from lightning_vla_eval.evaluation.result import Mode
+from lightning_vla_eval.evaluation.trainer import module_policy
+from lightning_vla_eval.policy.checkpoints import OTHER_WEIGHTS_SCORED, warn_if_marked
+from lightning_vla_eval.policy.protocol import Policy, networks_of
+from lightning_vla_eval.records.types import Evaluation, new_run_id
+from lightning_vla_eval.report.writer import RunWriter, or_warn
+
+
+class Run:
+    """Connects an evaluator to a Trainer until ``undo`` is closed. Every rank must build it and make the same calls.
+
+    Args:
+        state, state_key: the callback's state, and where a checkpoint holds it.
+
+    Attributes:
+        modes: of the keys that can be monitored. Empty until the start-up check has run.
+        others_keys: the keys that others logged in the sanity check, if it ran.
+        result: of the latest validation.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        evaluator: Evaluator,
+        make_policy: Callable[[Any], Policy] | None,
+        state: dict[str, Any],
+        state_key: str,
+        dummy_loop: _lightning.DummyLoop | None,
+        undo: ExitStack,
+    ) -> None:
+        self._trainer, self._make_policy, self._state, self._state_key = trainer, make_policy, state, state_key
+        self.evaluator, self.dummy_loop, self.undo = undo.enter_context(evaluator), dummy_loop, undo
+        self.keys, self.result, self.has_started, self.is_over = LoggedKeys(trainer, undo), Result(), False, False
+        self.modes: dict[str, Mode] = {}
+        self.others_keys: set[str] | None = None
+        self._own_loader, self._loaded_step = evaluator.dataloader, None
+        self._weights: ScoredWeights | None = None
+        folders = (trainer.log_dir, trainer.default_root_dir, ".")  # a remote store cannot be appended to
+        self._writer = undo.enter_context(RunWriter(next(each for each in folders if each and "://" not in str(each))))
+        self.summary_writers = [
+            each.experiment for each in trainer.loggers if trainer.is_global_zero and is_a(each, "TensorBoardLogger")
+        ]
+        # Only the strategy sees a checkpoint after every hook has had its say, and in `validate` on Lightning 2.4.
+        _lightning.wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint, undo)
+        _lightning.wrap(trainer.strategy, "load_checkpoint", self._load_checkpoint, undo)
+
+    def check_early(self) -> None:
+        """Check in the sanity check, unless only the training loader can tell whether ours may be read in-process."""
+        if all(getattr(loader, "num_workers", 1) for loader in flatten_loaders(self._own_loader)):
+            self.check()
+
+    def check(self) -> None:
+        """Run the evaluator's start-up check, once."""
+        self._update_data()
+        if not self.modes:
+            by_task = any("val_by_task/" in key for keys in monitors_of(self._trainer).values() for key in keys)
+            with module_policy(self._trainer, self._make_policy) as (policy, context):
+                self.modes = self.evaluator.check(policy, by_task=by_task, context=context)
+            self.keys.check(self.modes)
+
+    def validate(self, log: Callable[..., None]) -> Evaluation | None:
+        """Evaluate the present weights, log the keys with ``log``, and store the records. Returns the rollouts."""
+        trainer, writer, boards = self._trainer, self._writer, self.summary_writers
+        step = trainer.global_step if self._loaded_step is None else self._loaded_step
+        self._update_data()
+        weights, parts = (
+            ScoredWeights(trainer.lightning_module, step),
+            {"rollouts": self._count_validation(), "videos": bool(boards)},
+        )
+        with module_policy(trainer, self._make_policy) as (policy, context):
+            self._weights = None if context.sharded else weights.used_by(networks_of(policy))
+            self.result = result = self.evaluator.evaluate(policy, context=context, **parts)
+        self.keys.log(result, log)
+        # With these, the commands can check a checkpoint that has been moved away from its records.
+        self._state |= {"logged": {"step": step, "scores": result.scores}, "leak": self.evaluator.findings.get("leak")}
+        # Each call of validate() stands alone: it may score other weights at the same step.
+        writer.run = self._state["run"] if trainer.state.fn == "fit" else new_run_id()
+        writer.training_seed = self._state["training_seed"]
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            with or_warn(f"write its records to {writer.folder}"):
+                writer.store(result, step)
+        if boards:
+            writer.add_panels(result, step, boards, result.prefix, _lightning.logger_step(trainer))
+        return result.records(writer.run, step, writer.training_seed)[1]
+
+    def _update_data(self) -> None:
+        """Give the evaluator the Trainer's present loaders, which it may have reloaded."""
+        trainer, evaluator = self._trainer, self.evaluator
+        evaluator.training_dataloader = trainer.train_dataloader if trainer.state.fn == "fit" else None
+        if self._own_loader is None and evaluator.max_examples != 0:
+            with isolate_rng(trainer.strategy.root_device):
+                evaluator.dataloader = (
+                    self.dummy_loop.loaders() if self.dummy_loop else _lightning.validation_data(trainer)
+                )
+
+    def _count_validation(self) -> bool:
+        """Count this validation, and say whether it plays rollouts."""
+        trainer, rollouts = self._trainer, self.evaluator.rollouts
+        if trainer.state.fn != "fit" or rollouts is None:
+            return True
+        self._state["validations"] += 1
+        may_stop = trainer.current_epoch >= (trainer.min_epochs or 0) and trainer.global_step >= (
+            trainer.min_steps or 0
+        )
+        is_last = self.is_over or _lightning.is_last_batch(trainer) or (trainer.should_stop and may_stop)
+        return is_last or self._state["validations"] % rollouts.every_n_validations == 0
+
+    def _save_checkpoint(self, save: Callable, checkpoint: dict, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Mark a checkpoint that lacks the scored weights, and warn of the first."""
+        if self._trainer.is_global_zero and self._weights and self._weights.are_missing_from(checkpoint):
+            checkpoint[OTHER_WEIGHTS_SCORED] = True
+        save(checkpoint, filepath, *args, **kwargs)
+        warn_if_marked(checkpoint, filepath, lambda message: self.evaluator.warn_once("other weights", message))
+
+    def _load_checkpoint(self, load: Callable, *args: Any, **kwargs: Any) -> dict:
+        warn_if_marked(checkpoint := load(*args, **kwargs), self._trainer.ckpt_path)
+        if self._trainer.state.fn == "validate":
+            self._loaded_step = checkpoint.get("global_step")
+            self._state |= checkpoint.get("callbacks", {}).get(self._state_key, {})
+        return checkpoint
