@@ -23,7 +23,7 @@ from lightning_vla_eval import RolloutRunner, Rollouts, SamplerPolicy, run_rollo
 from lightning_vla_eval.minivla import MiniVLA
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.suites import Tabletop
-from lightning_vla_eval.suites.tabletop.model import PHYSICS_STEPS
+from lightning_vla_eval.suites.tabletop.environment import PHYSICS_STEPS
 
 SUITE, CHUNK, EXECUTE, IMAGE = Tabletop(), (8, 2), 4, "observation.images.top"
 CONDITIONS = {condition.name: condition for condition in SUITE.conditions}

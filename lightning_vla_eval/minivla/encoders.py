@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.suites.tabletop.language import PUCKS, VOCABULARY
-from lightning_vla_eval.suites.tabletop.layout import TABLE_HALF_WIDTH
+from lightning_vla_eval.suites.tabletop.task import PUCKS, TABLE_HALF_WIDTH, VOCABULARY
 
 _IMAGE, _TRUE_STATE = "observation.images.top", "observation.environment_state"
 #: A halved image has _PIXELS on a side: _GRID patches of _SIDE pixels.

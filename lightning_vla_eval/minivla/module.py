@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_vla_eval._arguments import check_choice, check_count
 from lightning_vla_eval.minivla.encoders import KeypointEncoder, OracleEncoder, PatchEncoder, WordEncoder
 from lightning_vla_eval.policy import FlowPolicy
-from lightning_vla_eval.suites.tabletop.layout import TABLE_HALF_WIDTH
+from lightning_vla_eval.suites.tabletop.task import TABLE_HALF_WIDTH
 
 _TEXT_WIDTH = 32
 _POINTS = 4

@@ -88,6 +88,19 @@ def worker_variables() -> dict[str, str]:
     return display.variables() | {_CHOSEN: json.dumps(asdict(display))}
 
 
+def variables_if_available() -> dict[str, str]:
+    """Environment variables for the best display that works, if one does: an env may draw nothing."""
+    try:
+        return choose_display().variables() if is_headless() else {}
+    except RuntimeError:
+        return {}
+
+
+def is_headless() -> bool:
+    """False where ``MUJOCO_GL`` asks for a window, or for no GL at all."""
+    return os.environ.get("MUJOCO_GL", "").strip().lower() in ("", *BACKENDS)
+
+
 def best_display(displays: Sequence[Display], local_rank: int) -> Display:
     """The rank's own GPU; else any GPU, shared out by rank; else the CPU, by OSMesa where there is a choice."""
     visible = sorted((display for display in displays if display.cuda is not None), key=lambda found: found.cuda or 0)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from lightning_vla_eval.records import AXES
-from lightning_vla_eval.suites.libero.conditions import CAMERAS
-from lightning_vla_eval.suites.libero.language import reword
+from lightning_vla_eval.suites.libero.conditions import CAMERAS, reword
 from tests.libero.scenes import BY_NAME, SCENE, STATE, WRIST, differing, start, tasks
 
 IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])

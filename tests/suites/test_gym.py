@@ -8,9 +8,8 @@ import pytest
 from gymnasium.wrappers import TimeLimit, TransformObservation
 
 from lightning_vla_eval.sim.worker import SimulatorError
-from lightning_vla_eval.suites import GymCondition, GymSuite
+from lightning_vla_eval.suites import GymCondition, GymSuite, gl
 from lightning_vla_eval.suites.gym import mass
-from lightning_vla_eval.suites.gym import setup as display
 from lightning_vla_eval.suites.gym.observations import convert
 from tests.gym_envs.sled import Edited, Sled, begin, play, pull, sled
 from tests.toys import run_python
@@ -219,7 +218,7 @@ def test_an_env_that_draws_nothing_runs_where_nothing_can_render(monkeypatch):
         raise RuntimeError("Nothing can render here")
 
     monkeypatch.delenv("MUJOCO_GL")
-    monkeypatch.setattr(display, "choose_display", nothing)
+    monkeypatch.setattr(gl, "choose_display", nothing)
     assert GymSuite(sled).worker_environment(0) == {}
     assert len(play(GymSuite(sled))) == 3 and "MUJOCO_GL" not in os.environ
 

@@ -17,7 +17,7 @@ from lightning_vla_eval.suites.gym import (
     recoloured,
     reworded,
 )
-from lightning_vla_eval.suites.gym.parts import mujoco_data
+from lightning_vla_eval.suites.gym.instance import mujoco_data
 from lightning_vla_eval.suites.mujoco_changes import move_camera, scale_mass
 from tests.gym_envs.sled import XML, Sled, begin, play, sled
 

@@ -11,8 +11,7 @@ from lightning_vla_eval.sim import SPLITS
 from lightning_vla_eval.suites import Tabletop
 from lightning_vla_eval.suites.tabletop.camera import Camera
 from lightning_vla_eval.suites.tabletop.demonstrator import demonstrate
-from lightning_vla_eval.suites.tabletop.language import VOCABULARY
-from lightning_vla_eval.suites.tabletop.layout import ZONE_CENTRES, draw_layout
+from lightning_vla_eval.suites.tabletop.task import VOCABULARY, ZONE_CENTRES, draw_layout
 
 CONDITIONS = {condition.name: condition for condition in Tabletop().conditions}
 REFERENCE = CONDITIONS["in_distribution"]

@@ -11,7 +11,7 @@ from lightning_vla_eval.suites.gym.conditions import (
     recoloured,
     reworded,
 )
-from lightning_vla_eval.suites.gym.setup import Step
+from lightning_vla_eval.suites.gym.settings import Step
 from lightning_vla_eval.suites.gym.suite import GymSuite
 
 __all__ = [

@@ -43,14 +43,14 @@ def camera_moved(
     """Shift a camera by metres and turn it by degrees about the vertical; by default each that is not on a robot."""
     _check_numbers("shift", shift, 3, least=-math.inf)
     _check_number("turn", turn, least=-math.inf)
-    wrapper = _wrapper("scene_changes.move_camera", camera=camera, shift=tuple(shift), turn=turn)
+    wrapper = partial(_wrap, "scene_changes.move_camera", camera=camera, shift=tuple(shift), turn=turn)
     return GymCondition(name, "camera", wrapper=wrapper, needs_images=True)
 
 
 def lighting(factor: float | Sequence[float] = 0.5, *, name: str = "lighting") -> GymCondition:
     """Multiply every light by one factor, or by one for each of red, green and blue."""
     _check_numbers("factor", [factor] * 3 if isinstance(factor, Real) else factor, 3)
-    wrapper = _wrapper("scene_changes.scale_lights", factor=factor)
+    wrapper = partial(_wrap, "scene_changes.scale_lights", factor=factor)
     return GymCondition(name, "lighting", wrapper=wrapper, needs_images=True)
 
 
@@ -59,21 +59,21 @@ def recoloured(
 ) -> GymCondition:
     """Multiply the red, green and blue of bodies and their children; by default those with a free joint."""
     _check_numbers("tint", tint, 3)
-    wrapper = _wrapper("scene_changes.tint", bodies=_listed(bodies), tint=tuple(tint))
+    wrapper = partial(_wrap, "scene_changes.tint", bodies=_listed(bodies), tint=tuple(tint))
     return GymCondition(name, "object", wrapper=wrapper, needs_images=True)
 
 
 def mass(factor: float = 2.0, *, bodies: str | Sequence[str] | None = None, name: str = "mass") -> GymCondition:
     """Multiply the mass and inertia of bodies and their children; by default those with a free joint."""
     _check_number("factor", factor, least=1e-6)
-    wrapper = _wrapper("scene_changes.scale_mass", bodies=_listed(bodies), factor=factor)
+    wrapper = partial(_wrap, "scene_changes.scale_mass", bodies=_listed(bodies), factor=factor)
     return GymCondition(name, "dynamics", wrapper=wrapper)
 
 
 def friction(factor: float = 0.5, *, name: str = "friction") -> GymCondition:
     """Multiply the friction of every contact."""
     _check_number("factor", factor)
-    return GymCondition(name, "dynamics", wrapper=_wrapper("scene_changes.scale_friction", factor=factor))
+    return GymCondition(name, "dynamics", wrapper=partial(_wrap, "scene_changes.scale_friction", factor=factor))
 
 
 def actuator_speed(
@@ -92,14 +92,14 @@ def actuator_speed(
     """
     _check_number("factor", factor, most=1.0)
     check_choice("kind of actions", actions, ("relative", "absolute"))
-    wrapper = _wrapper("action_changes.Slowed", factor=factor, actions=actions, dimensions=dimensions)
+    wrapper = partial(_wrap, "action_changes.Slowed", factor=factor, actions=actions, dimensions=dimensions)
     return GymCondition(name, "embodiment", wrapper=wrapper)
 
 
 def action_delay(steps: int = 2, *, name: str = "action_delay") -> GymCondition:
     """Run each action this many control steps late. Until the second is due, the first repeats."""
     check_count("steps", steps)
-    return GymCondition(name, "embodiment", wrapper=_wrapper("action_changes.Delayed", steps=steps))
+    return GymCondition(name, "embodiment", wrapper=partial(_wrap, "action_changes.Delayed", steps=steps))
 
 
 def reworded(wording: str | Mapping[str, str] | Callable[[str], str], *, name: str = "reworded") -> GymCondition:
@@ -119,10 +119,6 @@ def _reword(wording: str | Mapping[str, str], instruction: str) -> str:
         return wording
     phrases = "|".join(map(re.escape, sorted(wording, key=len, reverse=True)))
     return re.sub(rf"(?<!\w)(?:{phrases})(?!\w)", lambda found: wording[found[0]], instruction)
-
-
-def _wrapper(path: str, **values: Any) -> Callable[[Any], Any]:
-    return partial(_wrap, path, **values)
 
 
 def _wrap(path: str, env: Any, **values: Any) -> Any:

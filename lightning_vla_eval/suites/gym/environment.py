@@ -1,5 +1,6 @@
 """A Gymnasium env as the runner drives it, and the trial that it must pass before any episode counts."""
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Literal, cast
 
@@ -13,7 +14,7 @@ from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.instance import Instance
 from lightning_vla_eval.suites.gym.observations import convert, text_in
-from lightning_vla_eval.suites.gym.setup import GymSetup, Step, reported_success
+from lightning_vla_eval.suites.gym.settings import GymSettings, Step
 
 
 class GymEnvironment(Environment):
@@ -24,7 +25,7 @@ class GymEnvironment(Environment):
         verdict: whether the env reported success at that step, or None where it said nothing.
     """
 
-    def __init__(self, suite: GymSetup) -> None:
+    def __init__(self, suite: GymSettings) -> None:
         self._suite = suite
         self._instance: Instance | None = None
         self.last_step: Step | None = None
@@ -56,7 +57,7 @@ class GymEnvironment(Environment):
         if self._is_unstable():
             self.last_step = self.verdict = None
             return "failure"
-        self.last_step, self.verdict = step, reported_success(self._suite.success, step)
+        self.last_step, self.verdict = step, _reported_success(self._suite.success, step)
         is_out_of_steps = self._steps >= self._max_steps
         if self.verdict and (self._suite.success_at == "any" or step.terminated or step.truncated or is_out_of_steps):
             return "success"
@@ -120,6 +121,18 @@ class GymEnvironment(Environment):
         return any(np.isnan(value).any() for value in self._seen.values() if value.dtype.kind == "f")
 
 
+def _reported_success(success: str | Callable[[Step], Any], step: Step) -> bool | None:
+    """Whether the task is done at this step, or None where the env does not say."""
+    value = step.info.get(success) if isinstance(success, str) else success(step)
+    if value is None:
+        return None
+    # Not bool(value): a reward, a distance or a NaN would pass for a success.
+    if np.size(value) != 1 or np.asarray(value).item() not in (0, 1):
+        source = f"info[{success!r}]" if isinstance(success, str) else "the result of success(step)"
+        raise TypeError(f"Expected {source} to be True, False, 1 or 0, got {value!r}.")
+    return bool(value)
+
+
 def _budget(env: gymnasium.Env, wanted: int | None) -> int:
     limits = [env.spec.max_episode_steps] if env.spec and env.spec.max_episode_steps else []
     while isinstance(env, gymnasium.Wrapper):  # an env that gymnasium.make did not build has no spec
@@ -136,7 +149,7 @@ def _budget(env: gymnasium.Env, wanted: int | None) -> int:
     return int(wanted or min(limits))
 
 
-def try_out(suite: GymSetup) -> ActionSpace:
+def try_out(suite: GymSettings) -> ActionSpace:
     """The reference's actions, provided that each condition can be built, has its shapes and reports on success.
 
     A fault that was found only later would pass for a broken simulator.
@@ -160,7 +173,7 @@ def try_out(suite: GymSetup) -> ActionSpace:
     return actions
 
 
-def _try_condition(suite: GymSetup, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
+def _try_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
     start = env.reset(Scene(0, "validation", suite.tasks[0].name, 0), condition)
     shapes = {key: value.shape for key, value in env.observe().items()}
     if condition.needs_images and not any(key.startswith(IMAGE_PREFIX) for key in shapes):

@@ -1,21 +1,24 @@
-"""One built env, kept apart from the others in its process: they share global generators and GL state."""
+"""One built env, isolated from the others in its process, with which it shares the global RNG and GL state."""
 
 import gc
 import os
+import sys
 import warnings
 import weakref
 from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from lightning_vla_eval._rng import isolate_globals, seed_globals
-from lightning_vla_eval.suites.gl import choose_display, environment
+from lightning_vla_eval.suites.gl import choose_display, environment, is_headless, variables_if_available
 from lightning_vla_eval.suites.gym.conditions import GymCondition
-from lightning_vla_eval.suites.gym.parts import gymnasium_renderer, mujoco_data
-from lightning_vla_eval.suites.gym.setup import GymSetup, Step, gl_variables, is_left_to_us, register_missing
+from lightning_vla_eval.suites.gym.settings import GymSettings, Step, register_missing
+
+_DEPTH = 5
 
 
 class Instance:
@@ -26,7 +29,7 @@ class Instance:
         draws: whether it has made an image, and so may hold a GL context.
     """
 
-    def __init__(self, suite: GymSetup, condition: GymCondition) -> None:
+    def __init__(self, suite: GymSettings, condition: GymCondition) -> None:
         self.condition, self.draws = condition, False
         self.data: Any = None
         self._renderer: Any = None
@@ -61,7 +64,7 @@ class Instance:
             with _display():
                 frame = self.env.render()
         except Exception:
-            if self.data is not None and is_left_to_us():
+            if self.data is not None and is_headless():
                 choose_display()  # where nothing can render, it says what to install
             raise
         if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.shape[2:] != (3,):
@@ -93,7 +96,34 @@ class Instance:
             viewer.make_context_current()
 
 
-def _build(suite: GymSetup, condition: GymCondition) -> gymnasium.Env:
+def mujoco_data(env: Any) -> Any:
+    """The ``MjData`` that the env simulates, or None."""
+    return _find(env, "mujoco", "MjData")
+
+
+def gymnasium_renderer(env: Any) -> Any:
+    """The ``MujocoRenderer`` of an env that draws as Gymnasium's own do, or None."""
+    return _find(env, "gymnasium.envs.mujoco.mujoco_rendering", "MujocoRenderer")
+
+
+def _find(env: Any, module: str, name: str) -> Any:
+    """The instance of a class that the fewest attributes lead to. An env that never loaded the class has none."""
+    if module not in sys.modules:
+        return None
+    kind, level = getattr(sys.modules[module], name), [env.unwrapped]
+    seen: set[int] = set()
+    for _ in range(_DEPTH):
+        attributes = [item for holder in level for item in getattr(holder, "__dict__", {}).items()]
+        # The usual name first, as an env may keep a second MjData for its kinematics.
+        level = [value for _, value in sorted(attributes, key=lambda item: item[0] != "data") if id(value) not in seen]
+        if found := [value for value in level if isinstance(value, kind)]:
+            return found[0]
+        seen.update(map(id, level))
+        level = [value for value in level if not isinstance(value, type | ModuleType | FunctionType)]
+    return None
+
+
+def _build(suite: GymSettings, condition: GymCondition) -> gymnasium.Env:
     def make() -> Any:
         seed_globals(0)
         return suite.factory(**deepcopy(dict(condition.kwargs)))
@@ -120,4 +150,4 @@ def _check_env(maker: str, env: object) -> None:
 
 def _display() -> AbstractContextManager[None]:
     """A worker process was told its display. In the user's own process, it is chosen here."""
-    return environment({} if os.environ.get("MUJOCO_GL") else gl_variables())
+    return environment({} if os.environ.get("MUJOCO_GL") else variables_if_available())

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_vla_eval._arguments import InputError, check_choice
 from lightning_vla_eval.suites import mujoco_changes as changes
-from lightning_vla_eval.suites.gym.parts import gymnasium_renderer, mujoco_data
+from lightning_vla_eval.suites.gym.instance import gymnasium_renderer, mujoco_data
 
 
 class _Changed(gymnasium.Wrapper):

@@ -9,8 +9,9 @@ from typing import Any, Literal
 from lightning_vla_eval._arguments import check_choice, check_count
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Environment, Suite
 from lightning_vla_eval.sim.simulator import ActionSpace
+from lightning_vla_eval.suites.gl import variables_if_available
 from lightning_vla_eval.suites.gym.conditions import GymCondition
-from lightning_vla_eval.suites.gym.setup import Step, gl_variables, packed_registry
+from lightning_vla_eval.suites.gym.settings import Step, packed_registry
 
 _REFERENCE = GymCondition(IN_DISTRIBUTION.name, IN_DISTRIBUTION.axis)
 
@@ -88,7 +89,7 @@ class GymSuite(Suite):
         return env
 
     def worker_environment(self, worker: int) -> dict[str, str]:
-        return gl_variables()
+        return variables_if_available()
 
     def protocol(self) -> dict[str, Any]:
         settings = ("success", "success_at", "progress", "max_steps", "instruction", "render", "reuse_env")

@@ -1,8 +1,9 @@
 """LIBERO's simulator."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal, Protocol, cast
 
 import numpy as np
 
@@ -11,14 +12,21 @@ from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 from lightning_vla_eval.suites.gl import Display
 from lightning_vla_eval.suites.libero import changes
 from lightning_vla_eval.suites.libero.cameras import Cameras
-from lightning_vla_eval.suites.libero.conditions import CAMERAS, LiberoCondition
+from lightning_vla_eval.suites.libero.conditions import CAMERAS, LiberoCondition, reword
 from lightning_vla_eval.suites.libero.install import import_environments
-from lightning_vla_eval.suites.libero.language import reword
-from lightning_vla_eval.suites.libero.protocols import ORIENTATIONS
+from lightning_vla_eval.suites.libero.protocols import ORIENTATIONS, LiberoProtocol
 from lightning_vla_eval.suites.libero.readings import Progress, robot_state, true_state
-from lightning_vla_eval.suites.libero.setup import LiberoSetup
+from lightning_vla_eval.suites.libero.tasks import LiberoTask
 from lightning_vla_eval.suites.libero.world import World
 from lightning_vla_eval.suites.mujoco_changes import Appearance
+
+
+class LiberoSettings(Protocol):
+    tasks: Sequence[LiberoTask]
+    settings: LiberoProtocol
+    cameras: list[str]
+    loaded_tasks: int
+    true_state: bool
 
 
 @dataclass
@@ -40,7 +48,7 @@ class LiberoEnvironment(Environment):
     action_high = np.ones(7)
     control_rate = 20.0
 
-    def __init__(self, suite: LiberoSetup, display: Display) -> None:
+    def __init__(self, suite: LiberoSettings, display: Display) -> None:
         self._suite, self._display = suite, display
         self._tasks = {task.name: task for task in suite.tasks}
         self._loaded: dict[str, _Loaded] = {}

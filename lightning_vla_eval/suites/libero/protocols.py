@@ -13,7 +13,7 @@ def _limits(*steps: int) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class LiberoProtocol:
     """The defaults are openpi's.
 
     Attributes:
@@ -32,12 +32,12 @@ class Protocol:
     execute: int = 5
 
 
-_OPENPI = Protocol()
+_OPENPI = LiberoProtocol()
 PRESETS = {
     "openpi": _OPENPI,
     "openvla": replace(_OPENPI, fixture_seed=0, execute=1),
     "lerobot": replace(_OPENPI, max_steps=_limits(280, 280, 300, 520), fixture_seed=None, image_size=360),
-    "upstream": Protocol(
+    "upstream": LiberoProtocol(
         max_steps=_limits(600, 600, 600, 600),
         settling_steps=5,
         settling_grip=0.0,

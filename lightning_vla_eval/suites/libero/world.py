@@ -6,7 +6,7 @@ import numpy as np
 from lightning_vla_eval.sim import Scene, fingerprint
 from lightning_vla_eval.suites.libero.arm import Arm
 from lightning_vla_eval.suites.libero.install import import_environments
-from lightning_vla_eval.suites.libero.protocols import Protocol
+from lightning_vla_eval.suites.libero.protocols import LiberoProtocol
 from lightning_vla_eval.suites.libero.starts import Starts, global_generator
 from lightning_vla_eval.suites.libero.tasks import LiberoTask
 from lightning_vla_eval.suites.mujoco_changes import has_blown_up
@@ -19,7 +19,7 @@ class World:
 
     arm: Arm
 
-    def __init__(self, task: LiberoTask, protocol: Protocol, backend: str) -> None:
+    def __init__(self, task: LiberoTask, protocol: LiberoProtocol, backend: str) -> None:
         self.task, self._protocol = task, protocol
         build = import_environments(backend).ControlEnv
         with global_generator(np.random.RandomState(0)):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import mujoco
 import numpy as np
 
-from lightning_vla_eval.suites.tabletop.conditions import TabletopCondition
-from lightning_vla_eval.suites.tabletop.layout import TABLE_HALF_WIDTH, ZONE_CENTRES
-from lightning_vla_eval.suites.tabletop.model import FIXED, MOVING
+from lightning_vla_eval.suites.tabletop.task import TABLE_HALF_WIDTH, ZONE_CENTRES, TabletopCondition
 
+#: Geom groups: what is drawn once, and what is drawn in each frame.
+FIXED, MOVING = 0, 1
 _HEIGHT = 1.0
 _TABLE, _ZONE, _PUSHER, _BEYOND = (225, 225, 220), (175, 175, 170), (25, 25, 25), (90, 90, 90)
 _FIRST_MOVING = 1 + len(ZONE_CENTRES)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_vla_eval.sim import Environment, Suite, Task
-from lightning_vla_eval.suites.tabletop.conditions import CONDITIONS
+from lightning_vla_eval.suites.tabletop.task import CONDITIONS
 
 
 class Tabletop(Suite):
