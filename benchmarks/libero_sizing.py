@@ -47,7 +47,7 @@ def main():
     print("| Workers for each GPU | GB in all |", *(f"Minutes at {1e3 * call:.0f} ms |" for call in POLICY_SECONDS))
     for workers in (2, 4, 8, 14):
         turns = -(-EPISODES // (GPUS * workers)) * chunks
-        # A worker waits for its own lane's call, and the two lanes share the GPU. Each rank plays a part of every
+        # A worker waits for its own batch's call, and the two batches share the GPU. Each rank plays a part of every
         # task, and at worst each load holds up all its workers.
         minutes = [(turns * max(episode / chunks + call, 2 * call) + TASKS * load) / 60 for call in POLICY_SECONDS]
         memory = GPUS * workers * max(row[2] for row in rows)

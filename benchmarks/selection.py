@@ -40,7 +40,7 @@ def running_scores(scores: np.ndarray) -> np.ndarray:
 
 
 def regrets(scores: np.ndarray, lost: np.ndarray, replays: int) -> dict[int, np.ndarray]:
-    """For each budget, the mean regret of the race and of the even split."""
+    """For each budget, the mean regret of successive halving and of the even split."""
     rng, (count, scenes) = np.random.default_rng(0), scores.shape
     totals = {budget: np.zeros(2) for budget in BUDGETS if budget <= scenes}
     for _ in range(replays):
@@ -80,8 +80,8 @@ def main() -> None:
         raced, even = (len(truth) * needed(list(by_budget), each) for each in np.transpose(list(by_budget.values())))
         print(f"\n{name}: {scores.shape[1]} stored scenes; true success (%)", *truth.round(1))
         print(f"Regret of the last checkpoint: {truth.max() - truth[-1]:.1f} points")
-        print(f"Episodes for {TARGET:g} points: race {raced:.0f}, even split {even:.0f}, ratio {raced / even:.2f}")
-        print("episodes   race   even")
+        print(f"Episodes for {TARGET:g} points: halving {raced:.0f}, even split {even:.0f}, ratio {raced / even:.2f}")
+        print("episodes halving  even")
         for budget, (one, other) in by_budget.items():
             print(f"{budget * len(truth):8d} {one:6.2f} {other:6.2f}")
 

@@ -40,7 +40,7 @@ def agreement(reports: dict[str, Report]) -> str:
             columns = (("rank_correlation", "+.2f"), ("rank_violation", ".2f"), ("success_lost", ".3f"))
             cells = [" ".join(format(getattr(each, key), style) for each in found) for key, style in columns]
             grid.append([name, METRIC_NAMES[metric], *cells])
-        rates = [[tally.rate for tally in curves.success.values()] for curves in report.curves]
+        rates = [[counts.rate for counts in curves.success.values()] for curves in report.curves]
         grid.append([name, "taking the last", "", "", " ".join(f"{max(each) - each[-1]:.3f}" for each in rates)])
     return markdown_grid(grid, 2)
 
@@ -50,7 +50,7 @@ def draw(reports: dict[str, Report]) -> None:
     for plot, metric in zip(figure.subplots(1, 4), ("success", *METRICS), strict=True):
         for colour, (name, report) in zip(COLOURS[1:], reports.items(), strict=False):
             for index, curves in enumerate(report.curves):
-                values = curves.scores.get(metric) or [tally.rate for tally in curves.success.values()]
+                values = curves.scores.get(metric) or [counts.rate for counts in curves.success.values()]
                 plot.plot(curves.steps, values, color=colour, label=None if index else f"{name} demonstrations")
                 best = np.argmax(values) if metric == "success" else curves.agreements[metric].pick
                 plot.plot(curves.steps[best], values[best], "o", color=colour, markeredgecolor="black")

@@ -27,7 +27,6 @@ def pusht():
         lambda: gymnasium.make("gym_pusht/PushT-v0", visualization_width=128, visualization_height=128),
         progress=lambda step: step.reward,
         instruction="push the T onto its outline",
-        envs_per_worker=32,
         name="pusht",
     )
 

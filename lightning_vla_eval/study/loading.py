@@ -78,6 +78,7 @@ class _Validation(Callback, _OtherCallback):
     def __init__(self, plan: Plan, checkpoint: Checkpoint, shared: _Shared, work: Work[Any]) -> None:
         self._plan, self._checkpoint, self._shared, self._work = plan, checkpoint, shared, work
         self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._until_validation = ExitStack()
         self._results: list[Any] = []
         self._error: BaseException | None = None
 
@@ -89,8 +90,10 @@ class _Validation(Callback, _OtherCallback):
             trainer = _make_trainer(module, self._plan, self._plan.configs[self._checkpoint].trainer, self)
             undo.callback(self._restore_signal_handlers)
             # "fit" is the stage that training set up, and the only one that every module knows.
-            hooks: dict = {"setup": partial(_for_fit, module.setup), "teardown": partial(_for_fit, module.teardown)}
-            undo.enter_context(patch.multiple(module, prepare_data=_nothing, validation_step=_nothing, **hooks))
+            hooks = patch.multiple(
+                module, setup=partial(_for_fit, module.setup), prepare_data=_nothing, validation_step=_nothing
+            )
+            undo.enter_context(self._until_validation).enter_context(hooks)
             undo.enter_context(patch.object(trainer.strategy, "setup", partial(self._restore, trainer.strategy.setup)))
             try:
                 trainer.validate(module, NoBatches(), verbose=False)
@@ -121,6 +124,9 @@ class _Validation(Callback, _OtherCallback):
             (random.setstate, np.random.set_state, torch.set_rng_state), shared.rng_state, strict=True
         ):
             set_state(state)  # type: ignore[operator]
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._until_validation.close()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._restore_signal_handlers()  # Lightning's would put off a SIGTERM until all the work is done

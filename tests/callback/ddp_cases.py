@@ -110,6 +110,25 @@ def one_rank_raises():
         return {"told": float("no room" in str(error))}
 
 
+class OpensOnFirstUse(Demos):
+    """As h5py files and video decoders do. Workers that are forked afterwards would share the handle."""
+
+    was_opened_here = False
+
+    def __getitem__(self, index):
+        OpensOnFirstUse.was_opened_here = True
+        return super().__getitem__(index)
+
+
+def lazy_file():
+    training, held = (
+        DataLoader(Subset(OpensOnFirstUse(18), rows), 2, num_workers=1) for rows in (range(12), range(12, 18))
+    )
+    make_trainer(VLAEvalCallback(dataloader=held), max_epochs=1, **DDP).fit(seeded(), training)
+    assert not OpensOnFirstUse.was_opened_here
+    return {}
+
+
 UNEVEN = range(7), range(7, 11), []
 CASES = {
     "padded sampler": lambda: validate(WithLoop, DataLoader(DEMOS, 2)),
@@ -125,6 +144,7 @@ CASES = {
     "a file for each rank": own_files,
     "rollouts": rollouts,
     "fit": fit,
+    "a dataset that opens its file on first use": lazy_file,
     "metric class": metric_class,
     "one rank raises": one_rank_raises,
 }

@@ -67,11 +67,11 @@ def test_both_parts_and_either_alone_log_their_keys(options, keys):
 
 
 def test_the_held_out_scores_are_the_same_from_any_source_of_the_data():
-    lent, own = (
+    of_trainer, own = (
         fitted(VLAEvalCallback(), val=held_out(), limit_val_batches=1),
         fitted(VLAEvalCallback(dataloader=held_out())),
     )
-    assert scores(lent.callback_metrics) == scores(own.callback_metrics)
+    assert scores(of_trainer.callback_metrics) == scores(own.callback_metrics)
     with_loop = FlowWithLoop()
     with_loop.load_state_dict(own.lightning_module.state_dict())
     for module in (with_loop, own.lightning_module):

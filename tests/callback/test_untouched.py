@@ -100,7 +100,7 @@ def test_weights_generators_modes_and_threads_are_equal_bit_for_bit(kind, data, 
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_all_that_was_lent_is_taken_back(fails):
+def test_the_trainer_is_put_back_as_it_was(fails):
     class Data(LightningDataModule):
         def train_dataloader(self):
             return loader()

@@ -63,7 +63,7 @@ class Draws(Callback):
 
 
 @pytest.mark.parametrize("kind", [AccumulatesByHand, MergesInEval, AggregatesOutputs])
-def test_a_lent_loop_leaves_training_as_it_was(kind):
+def test_a_dummy_loop_leaves_training_as_it_was(kind):
     def weights(*callbacks):
         module = seeded(kind)
         make_trainer(*callbacks, Draws(), val_check_interval=2).fit(module, loader())
@@ -72,7 +72,7 @@ def test_a_lent_loop_leaves_training_as_it_was(kind):
     assert all(map(torch.equal, weights(), weights(VLAEvalCallback(dataloader=held_out(), rollouts=slider()))))
 
 
-def test_a_lent_loop_leaves_a_monitor_of_a_training_key_as_it_was():
+def test_a_dummy_loop_leaves_a_monitor_of_a_training_key_as_it_was():
     class Logs(Counter):
         def training_step(self, batch, batch_idx):
             self.log("train_loss", -self.count.detach(), on_step=False, on_epoch=True, batch_size=1)

@@ -122,8 +122,8 @@ def test_a_file_that_is_written_over_while_it_is_copied_is_copied_again(monkeypa
         copies.append(len(copies) or os.utime(file, (1, 1)))
 
     monkeypatch.setattr("shutil.copyfileobj", copy_during_a_write)
-    with CheckpointQueue(RUN, Path("waiting"), (), backlog=8, poll=60) as inbox:
-        assert inbox.next() is None and inbox.next().read_bytes() == file.read_bytes()
+    with CheckpointQueue(RUN, Path("waiting"), (), backlog=8, poll=60) as queue:
+        assert queue.next() is None and queue.next().read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -232,11 +232,11 @@ def test_a_checkpoint_that_goes_while_the_backlog_is_full_is_named():
     file = save(2, 2)
     with (
         pytest.warns(UserWarning, match=r"step=2\.ckpt was deleted"),
-        CheckpointQueue(RUN, Path("waiting"), (), 1, 60) as inbox,
+        CheckpointQueue(RUN, Path("waiting"), (), 1, 60) as queue,
     ):
-        inbox.remove(inbox.next())
+        queue.remove(queue.next())
         file.unlink()
-        assert inbox.next() is None
+        assert queue.next() is None
 
 
 def test_a_watchers_smaller_evaluations_do_not_hide_those_of_training(tmp_path):
