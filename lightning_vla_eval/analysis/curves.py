@@ -14,6 +14,19 @@ from lightning_vla_eval.analysis.success import Seed, SuccessCounts, count_succe
 from lightning_vla_eval.records import HeldOutScores
 from lightning_vla_eval.records.types import Evaluation, comparable
 
+#: The held-out metrics for which lower is meant to be better.
+RANKED = ("energy_score", "velocity_loss", "action_mse", "reverse_kl")
+LEAST_CHECKPOINTS = 3
+
+# For the detection of a contraction.
+_ENERGY = "val/energy_score"
+#: The way that each curve goes in a contraction.
+_DIRECTIONS = {_ENERGY: 1, "val/action_mse": -1, "val/sample_spread": -1}
+_LEAST_POINTS = 5
+_LEAST_CHANGE = 0.02
+_LEAST_CHANGE_IN_JITTERS = 3.5
+_TREND_LEVEL = 0.01
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -31,31 +44,6 @@ class Agreement:
     rank_violation: float
     pick: int
     success_lost: float
-
-
-def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
-    """Compare a metric with success, checkpoint by checkpoint. A NaN in the metric ranks last.
-
-    Example:
-        >>> agreement([3.0, 1.0, 2.0], [0.25, 0.5, 1.0])
-        Agreement(rank_correlation=0.5, rank_violation=0.333..., pick=1, success_lost=0.5)
-    """
-    values, rates = np.asarray(metric, float), np.asarray(success, float)
-    if values.ndim != 1 or values.shape != rates.shape or len(values) < 2:
-        raise InputError(f"Expected two values or more, and a rate for each, got {values.shape} and {rates.shape}.")
-    merit = -np.where(np.isfinite(values), values, np.inf)
-    violations = [
-        (abs(rates - rate) * ((own < merit) != (rate < rates))).max() for own, rate in zip(merit, rates, strict=True)
-    ]
-    varies = len(set(merit)) > 1 and len(set(rates)) > 1
-    correlation = float(spearmanr(merit, rates).statistic) if varies else None
-    pick = int(merit.argmax())
-    return Agreement(correlation, float(np.mean(violations)), pick, float(rates.max() - rates[pick]))
-
-
-#: The held-out metrics for which lower is meant to be better.
-RANKED = ("energy_score", "velocity_loss", "action_mse", "reverse_kl")
-LEAST_CHECKPOINTS = 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +64,26 @@ class Curves:
     success: dict[int, SuccessCounts]
     agreements: dict[str, Agreement]
     contraction: str | None
+
+
+def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
+    """Compare a metric with success, checkpoint by checkpoint. A NaN in the metric ranks last.
+
+    Example:
+        >>> agreement([3.0, 1.0, 2.0], [0.25, 0.5, 1.0])
+        Agreement(rank_correlation=0.5, rank_violation=0.333..., pick=1, success_lost=0.5)
+    """
+    values, rates = np.asarray(metric, float), np.asarray(success, float)
+    if values.ndim != 1 or values.shape != rates.shape or len(values) < 2:
+        raise InputError(f"Expected two values or more, and a rate for each, got {values.shape} and {rates.shape}.")
+    merit = -np.where(np.isfinite(values), values, np.inf)
+    violations = [
+        (abs(rates - rate) * ((own < merit) != (rate < rates))).max() for own, rate in zip(merit, rates, strict=True)
+    ]
+    varies = len(set(merit)) > 1 and len(set(rates)) > 1
+    correlation = float(spearmanr(merit, rates).statistic) if varies else None
+    pick = int(merit.argmax())
+    return Agreement(correlation, float(np.mean(violations)), pick, float(rates.max() - rates[pick]))
 
 
 def run_curves(scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str) -> list[Curves]:
@@ -131,15 +139,6 @@ def _success(evaluations: Sequence[Evaluation], steps: set[int], reference: str)
             if each.step in steps and row.trials:
                 by_protocol[json.dumps(comparable(each.protocol), sort_keys=True)][each.step] = row
     return max(by_protocol.values(), key=len, default={})
-
-
-_ENERGY = "val/energy_score"
-#: The way that each curve goes in a contraction.
-_DIRECTIONS = {_ENERGY: 1, "val/action_mse": -1, "val/sample_spread": -1}
-_LEAST_POINTS = 5
-_LEAST_CHANGE = 0.02
-_LEAST_CHANGE_IN_JITTERS = 3.5
-_TREND_LEVEL = 0.01
 
 
 def contraction(history: Sequence[HeldOutScores]) -> str | None:

@@ -14,6 +14,12 @@ from scipy.stats import binom
 
 from lightning_vla_eval.analysis.success import SuccessCounts, mean_of
 
+LEVEL = 0.05
+POWER = 0.8
+_QUANTILE = 0.975
+#: Set by simulation: benchmarks/report_coverage.py checks it.
+_SKEW_WEIGHT = 0.8
+
 _Sides = tuple[Sequence[SuccessCounts], Sequence[SuccessCounts]]
 
 
@@ -96,11 +102,6 @@ def _wins(rows: Sequence[SuccessCounts], keys: Sequence[tuple[str, int]]) -> np.
     )
 
 
-_QUANTILE = 0.975
-#: Set by simulation: benchmarks/report_coverage.py checks it.
-_SKEW_WEIGHT = 0.8
-
-
 def matched_interval(wins: np.ndarray) -> tuple[float, float]:
     """For the first side's rate minus the second's, on matched episodes.
 
@@ -151,10 +152,6 @@ def _interval(successes: np.ndarray, episodes: np.ndarray, scene_part: float) ->
     low = min(gap, shrunk) - np.hypot(half_width, skews[skews < 0].sum())
     high = max(gap, shrunk) + np.hypot(half_width, skews[skews > 0].sum())
     return max(-1.0, float(low)), min(1.0, float(high))
-
-
-LEVEL = 0.05
-POWER = 0.8
 
 
 def mcnemar(lost: int, gained: int) -> float:

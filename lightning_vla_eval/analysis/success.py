@@ -1,7 +1,5 @@
 """Success rates of one model, by condition and training seed, from episodes or from counts."""
 
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +9,11 @@ from scipy.stats import binomtest
 
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.records import AXES, REFERENCE, Episode
+
+#: A training seed, or the name that stands in for one.
+Seed = int | str
+#: For each condition, the reference first, its rows in the order of the seeds.
+Results = dict[str, list["SuccessCounts"]]
 
 
 def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
@@ -39,10 +42,6 @@ def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tu
         raise InputError(f"confidence must lie between 0 and 1, such as 0.95, got {confidence!r}.")
     low, high = binomtest(int(successes), int(trials)).proportion_ci(confidence, method="wilson")
     return float(low), float(high)
-
-
-#: A training seed, or the name that stands in for one.
-Seed = int | str
 
 
 class Pairs(NamedTuple):
@@ -112,13 +111,54 @@ class SuccessCounts:
         return Pairs(changes.total(), changes[-1], changes[1])
 
 
-#: For each condition, the reference first, its rows in the order of the seeds.
-Results = dict[str, list[SuccessCounts]]
+def factored_rows(episodes: Iterable[Episode]) -> list[SuccessCounts]:
+    """The factored table of one evaluation.
+
+    Args:
+        episodes: those of one evaluation, in any order.
+
+    Returns:
+        A row for each condition, the reference first, with its ``rate``, ``low``, ``high`` and matched ``gap``.
+
+    Example:
+        >>> ends = [("in_distribution", "none", "success"), ("dim", "lighting", "timeout")]
+        >>> episodes = [Episode("toy", name, axis, "push", 0, "push it", end, 9, "") for name, axis, end in ends]
+        >>> [(row.condition, row.rate, row.gap) for row in factored_rows(episodes)]
+        [('in_distribution', 1.0, 0.0), ('dim', 0.0, -1.0)]
+    """
+    rows = count_successes(episodes, seed=0)
+    has_reference = rows and rows[0].condition == REFERENCE
+    return [replace(row, gap=row.against(rows[0]).gap) for row in rows] if has_reference else rows
 
 
-def row_order(condition: str, axis: str) -> tuple[bool, int, str, str]:
-    """A sort key for tables: the reference, then by axis, then by name."""
-    return condition != REFERENCE, AXES.index(axis) if axis in AXES else len(AXES), axis, condition
+def selection_score(episodes: Iterable[Episode]) -> float:
+    """The reference condition's success rate, plus at most half an episode's worth for progress and speed.
+
+    It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
+    failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
+
+    Args:
+        episodes: those of one evaluation. Only the reference condition's count.
+
+    Returns:
+        The value of ``rollout/score``. Higher is better, and it can pass 1.
+
+    Example:
+        >>> selection_score([Episode("toy", "in_distribution", "none", "push", 0, "", "success", 50, "", 100)])
+        1.375
+    """
+    reference = [episode for episode in episodes if episode.condition == REFERENCE]
+    if not reference:
+        raise InputError(f"There is no {REFERENCE} episode to score.")
+    successes = sum(episode.outcome == "success" for episode in reference)
+    tie_break = sum(map(_quality, reference)) / len(reference)
+    return (successes + tie_break / 2) / len(reference)
+
+
+def _quality(episode: Episode) -> float:
+    if episode.outcome == "success":
+        return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
+    return 0.0 if episode.outcome == "error" else episode.progress / 2
 
 
 def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCounts]:
@@ -127,7 +167,7 @@ def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCoun
     for episode in episodes:
         groups[episode.condition, episode.axis].append(episode)
     rows = []
-    for condition, axis in sorted(groups, key=lambda names: row_order(*names)):
+    for condition, axis in sorted(groups, key=lambda names: _row_order(*names)):
         group = groups[condition, axis]
         ends = Counter(episode.outcome for episode in group)
         played = {(episode.task, episode.episode): episode for episode in group if episode.outcome != "error"}
@@ -137,6 +177,11 @@ def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCoun
             SuccessCounts(condition, axis, seed, ends["success"], len(played), ends["error"], ends["timeout"], played)
         )
     return rows
+
+
+def _row_order(condition: str, axis: str) -> tuple[bool, int, str, str]:
+    """A sort key for tables: the reference, then by axis, then by name."""
+    return condition != REFERENCE, AXES.index(axis) if axis in AXES else len(AXES), axis, condition
 
 
 def by_condition(rows: Iterable[SuccessCounts], reference: str) -> Results:
@@ -182,58 +227,3 @@ def listed(values: Iterable[object], most: int = 12) -> str:
     """Values for a message, cut short where there are many."""
     names = [str(value) for value in values]
     return ", ".join(names if len(names) <= most else [*names[: most - 2], "...", names[-1]])
-
-
-def factored_rows(episodes: Iterable[Episode]) -> list[SuccessCounts]:
-    """The factored table of one evaluation.
-
-    Args:
-        episodes: those of one evaluation, in any order.
-
-    Returns:
-        A row for each condition, the reference first, with its ``rate``, ``low``, ``high`` and matched ``gap``.
-
-    Example:
-        >>> ends = [("in_distribution", "none", "success"), ("dim", "lighting", "timeout")]
-        >>> episodes = [Episode("toy", name, axis, "push", 0, "push it", end, 9, "") for name, axis, end in ends]
-        >>> [(row.condition, row.rate, row.gap) for row in factored_rows(episodes)]
-        [('in_distribution', 1.0, 0.0), ('dim', 0.0, -1.0)]
-    """
-    rows = count_successes(episodes, seed=0)
-    has_reference = rows and rows[0].condition == REFERENCE
-    return [replace(row, gap=row.against(rows[0]).gap) for row in rows] if has_reference else rows
-
-
-def name_key(name: str) -> str:
-    """What spellings of one name share: ``In Distribution`` is ``in_distribution``. ``x-1`` is not ``x_1``."""
-    return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
-
-
-def selection_score(episodes: Iterable[Episode]) -> float:
-    """The reference condition's success rate, plus at most half an episode's worth for progress and speed.
-
-    It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
-    failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
-
-    Args:
-        episodes: those of one evaluation. Only the reference condition's count.
-
-    Returns:
-        The value of ``rollout/score``. Higher is better, and it can pass 1.
-
-    Example:
-        >>> selection_score([Episode("toy", "in_distribution", "none", "push", 0, "", "success", 50, "", 100)])
-        1.375
-    """
-    reference = [episode for episode in episodes if episode.condition == REFERENCE]
-    if not reference:
-        raise InputError(f"There is no {REFERENCE} episode to score.")
-    successes = sum(episode.outcome == "success" for episode in reference)
-    tie_break = sum(map(_quality, reference)) / len(reference)
-    return (successes + tie_break / 2) / len(reference)
-
-
-def _quality(episode: Episode) -> float:
-    if episode.outcome == "success":
-        return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
-    return 0.0 if episode.outcome == "error" else episode.progress / 2

@@ -14,7 +14,6 @@ from rich.console import Console
 from lightning_vla_eval import study
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.analysis import factored_rows
-from lightning_vla_eval.analysis.sweep import CriticalValue, check_drop
 from lightning_vla_eval.evaluation import DistributedContext
 from lightning_vla_eval.evaluation.inference import torch_threads
 from lightning_vla_eval.records import REFERENCE
@@ -26,6 +25,7 @@ from lightning_vla_eval.report.text_formats import print_report, terminal_grid
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.config import saved_config
+from lightning_vla_eval.study.sweep import CriticalValue, check_drop
 from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)

@@ -1,6 +1,7 @@
-"""``lightning-vla-eval report``."""
+"""``lightning-vla-eval report``: print a report, and write it in the formats that were asked for."""
 
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -8,10 +9,26 @@ from rich.console import Console
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.report.choice import Choice
-from lightning_vla_eval.report.content import build_report
+from lightning_vla_eval.report.content import Report, build_report
+from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.report.output import plan_files, render, write_files
-from lightning_vla_eval.report.text_formats import print_report
+from lightning_vla_eval.report.text_formats import as_latex, as_markdown, print_report
+
+
+def _as_html(report: Report) -> str:
+    from lightning_vla_eval.report.page import as_html  # matplotlib takes half a second to load
+
+    return as_html(report)
+
+
+#: Each format's file suffix and writer.
+_FORMATS: dict[str, tuple[str, Callable[[Report], str]]] = {
+    "html": (".html", _as_html),
+    "markdown": (".md", as_markdown),
+    "latex": (".tex", as_latex),
+    "csv": (".csv", as_csv),
+    "json": (".json", as_json),
+}
 
 
 def report(
@@ -47,10 +64,10 @@ def report(
     if against_step is not None and not against:
         against = paths
     inputs = [Path(path).expanduser() for path in (*paths, *(against or ()))]
-    files = plan_files(Path(output).expanduser(), inputs) if output else {}
+    files = _plan_files(Path(output).expanduser(), inputs) if output else {}
     baseline = Choice(step if against_step is None else against_step, split, name)
     content = build_report(paths, against or (), Choice(step, split, name, run), baseline, reference)
-    write_files(content, files)
+    _write_files(content, files)
     if json or format != "terminal":
         sys.stdout.write(render(content, "json" if json else format))
     else:
@@ -58,3 +75,30 @@ def report(
         print_report(content, Console(width=None if sys.stdout.isatty() else 120))
     for line in [*(content.notes if format == "csv" else ()), *(f"Wrote {file}" for file in files)]:
         print(printable(line), file=sys.stderr)
+
+
+def render(report: Report, format: str) -> str:
+    return _FORMATS[format][1](report)
+
+
+def _plan_files(output: Path, inputs: Iterable[Path]) -> dict[Path, str]:
+    """The format of each file to write: one, by its suffix, or all of them in a folder."""
+    by_suffix = {suffix: name for name, (suffix, _) in _FORMATS.items()}
+    if output.is_dir() or not output.suffix:
+        files = {output / f"report{suffix}": name for suffix, name in by_suffix.items()}
+    elif output.suffix.lower() in by_suffix:
+        files = {output: by_suffix[output.suffix.lower()]}
+    else:
+        raise InputError(f"--output must be a folder, or a file that ends in {', '.join(by_suffix)}, got {output}.")
+    for path in inputs:
+        if any(path.exists() and file.exists() and file.samefile(path) for file in files):
+            raise InputError(f"--output would overwrite {path}, which the report is made from.")
+    return files
+
+
+def _write_files(report: Report, files: dict[Path, str]) -> None:
+    for file, name in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Without the mark, Excel misreads names that are not ASCII.
+        text = render(report, name)
+        file.write_text(text, encoding="utf-8-sig" if name == "csv" and not text.isascii() else "utf-8")

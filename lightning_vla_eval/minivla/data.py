@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from lightning_vla_eval._arguments import InputError, check_count
@@ -60,7 +60,7 @@ def _record(simulator: Simulator, scene: Scene) -> Demonstration | None:
     return Demonstration(scene.episode, instructions[0], *map(np.array, columns))
 
 
-class Chunks(Dataset[dict[str, Any]]):
+class Chunks:
     """Each step's observation, with the actions from there on. Past an episode's end the last one is padding."""
 
     def __init__(self, demonstrations: Sequence[Demonstration], chunk: int, true_state: bool = False) -> None:
@@ -81,12 +81,6 @@ class Chunks(Dataset[dict[str, Any]]):
         if true_state:
             self._columns["observation.environment_state"] = column("true_states")
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {key: values[0] for key, values in self.batch([index]).items()}
-
     def batch(self, indices: Sequence[int]) -> dict[str, Any]:
         rows = torch.tensor(indices)
         batch: dict[str, Any] = {key: values.index_select(0, rows) for key, values in self._columns.items()}
@@ -95,7 +89,7 @@ class Chunks(Dataset[dict[str, Any]]):
 
     def loader(self, batch_size: int, shuffle: bool = False) -> DataLoader:
         """Gathers each batch in one go, which is several times faster than item by item."""
-        indices: Any = range(len(self))
+        indices: Any = range(len(self._tasks))
         return DataLoader(indices, batch_size, shuffle, collate_fn=self.batch)
 
 

@@ -11,6 +11,8 @@ from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.policy.batches import leaves, repeat_rows, row_count
 from lightning_vla_eval.policy.protocol import dtype_of, networks_behind
 
+ActionMap = Callable[[Tensor, Any], Tensor]
+
 
 class HeadAdapter(ABC):
     """A policy made of an optional encoder and a head that draws one chunk for each row of its context."""
@@ -86,9 +88,6 @@ class HeadAdapter(ABC):
         if noise.shape[1:] != shape:
             raise InputError(f"Expected noise of shape (B, {', '.join(map(str, shape))}), got {tuple(noise.shape)}.")
         return noise
-
-
-ActionMap = Callable[[Tensor, Any], Tensor]
 
 
 class FlowPolicy(HeadAdapter):
@@ -191,19 +190,6 @@ class FlowPolicy(HeadAdapter):
         return velocity
 
 
-def _is_zero_padded(values: Tensor, shape: torch.Size) -> bool:
-    if values.ndim != len(shape) or any(size > whole for size, whole in zip(shape, values.shape, strict=True)):
-        return False
-    return bool(values.count_nonzero() == values[tuple(map(slice, shape))].count_nonzero())
-
-
-def _fill_masked(actions: Tensor, mask: Tensor) -> Tensor:
-    """Repeat the last counted step over masked ones, as datasets pad: the network must not see what was there."""
-    steps = torch.arange(actions.shape[1], device=actions.device).reshape(-1, *[1] * (actions.ndim - 2))
-    last_counted = (steps * mask).cummax(dim=1).values
-    return actions.where(mask, 0).gather(1, last_counted)
-
-
 class SamplerPolicy(HeadAdapter):
     """Wraps a diffusion, token or regression head, or a model's own sampler.
 
@@ -238,3 +224,16 @@ class SamplerPolicy(HeadAdapter):
         if not isinstance(chunks, Tensor):
             raise TypeError(f"sample must return a tensor of shape (N, H, A), got {type(chunks).__name__}.")
         return chunks
+
+
+def _is_zero_padded(values: Tensor, shape: torch.Size) -> bool:
+    if values.ndim != len(shape) or any(size > whole for size, whole in zip(shape, values.shape, strict=True)):
+        return False
+    return bool(values.count_nonzero() == values[tuple(map(slice, shape))].count_nonzero())
+
+
+def _fill_masked(actions: Tensor, mask: Tensor) -> Tensor:
+    """Repeat the last counted step over masked ones, as datasets pad: the network must not see what was there."""
+    steps = torch.arange(actions.shape[1], device=actions.device).reshape(-1, *[1] * (actions.ndim - 2))
+    last_counted = (steps * mask).cummax(dim=1).values
+    return actions.where(mask, 0).gather(1, last_counted)

@@ -13,6 +13,9 @@ from lightning_vla_eval.records.types import differences
 from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.loading import Source, read_sources
 
+#: The settings that decide which scenes are played.
+_SCENES = ("suite", "split", "seed")
+
 
 @dataclass(frozen=True)
 class Published:
@@ -41,10 +44,6 @@ PUBLISHED = (
     _from_openvla("Octo, fine-tuned", 0.789, 0.857, 0.846, 0.511),
     _from_openvla("OpenVLA, fine-tuned", 0.847, 0.884, 0.792, 0.537),
 )
-
-
-#: The settings that decide which scenes are played.
-_SCENES = ("suite", "split", "seed")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Seed, SuccessCounts, listed, name_key
+from lightning_vla_eval.analysis.success import Seed, SuccessCounts, listed
 from lightning_vla_eval.records import AXES, REFERENCE
 
 MOST_BYTES, MOST_ROWS = 2_000_000, 10_000
@@ -42,6 +43,11 @@ def read_counts(path: Path, warn: Callable[[str], object] = warnings.warn) -> li
     if not found:
         raise InputError(f"{path} has a header, but no rows of counts.")
     return found
+
+
+def name_key(name: str) -> str:
+    """What spellings of one name share: ``In Distribution`` is ``in_distribution``. ``x-1`` is not ``x_1``."""
+    return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:

@@ -7,19 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import (
-    Results,
-    Seed,
-    SuccessCounts,
-    by_condition,
-    count_successes,
-    listed,
-    name_key,
-)
+from lightning_vla_eval.analysis.success import Results, Seed, SuccessCounts, by_condition, count_successes, listed
 from lightning_vla_eval.records import AXES, REFERENCE, HeldOutScores, read_records, read_scores
 from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, WATCH_FILE
 from lightning_vla_eval.report.choice import Choice, Runs, Stored, choose, narrow
-from lightning_vla_eval.report.counts import read_counts
+from lightning_vla_eval.report.counts import name_key, read_counts
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ from matplotlib.figure import Figure
 from lightning_vla_eval.analysis.curves import Curves
 from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.content import Report
-from lightning_vla_eval.report.curve_figures import metrics_figure, reverse_kl_figure, success_figure, warm_up_end
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.report.figures import gaps_figure, success_bars
+from lightning_vla_eval.report.figures import gaps_figure, metrics_figure, success_bars, success_figure, warm_up_end
 from lightning_vla_eval.report.tables import heading, result_tables, trust_table
 
 _MOST_CONDITIONS_DRAWN, _MOST_CURVES_DRAWN = 80, 12
@@ -81,9 +80,8 @@ def _curve_pictures(curves: Curves) -> Iterator[_Picture]:
     if curves.agreements:
         yield _drawn(success_figure(curves), "Success in its 95% Wilson band, with each metric's pick.")
     if "reverse_kl" in curves.scores:
-        yield _drawn(
-            reverse_kl_figure(curves), "Reverse KL beside action MSE. Its lowest point moves with its bandwidth."
-        )
+        caption = "Reverse KL beside action MSE. Its lowest point moves with its bandwidth."
+        yield _drawn(metrics_figure(curves, ("action_mse", "reverse_kl")), caption)
 
 
 def _drawn(figure: Figure, caption: str) -> _Picture:

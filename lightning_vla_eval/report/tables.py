@@ -8,7 +8,6 @@ from lightning_vla_eval.analysis.curves import Curves
 from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast
 from lightning_vla_eval.analysis.success import listed
 from lightning_vla_eval.analysis.summary import Part
-from lightning_vla_eval.records import REFERENCE
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.loading import Source
 
@@ -81,16 +80,6 @@ def trust_table(curves: Curves) -> Table:
         "episodes each. Full agreement is a correlation of +1 and a mean maximum rank violation of 0. Lost: the best "
         f"success ({max(rates):.3f}) minus the pick's. The best of many noisy rates is too high, and so is that loss.",
     )
-
-
-def factored_grid(rows: Sequence[SuccessCounts]) -> list[list[str]]:
-    """One evaluation's table, with its header. It has a column of errors only where there were any."""
-    lines = [["condition", "axis", "successes", "rate", "95% interval", "gap", "errors"]]
-    for row in rows:
-        rate, interval = ("-", "-") if row.rate is None else (f"{row.rate:.2f}", f"{row.low:.2f} to {row.high:.2f}")
-        gap = "" if row.condition == REFERENCE else "-" if row.gap is None else f"{row.gap:+.2f}"
-        lines.append([row.condition, row.axis, f"{row.successes}/{row.trials}", rate, interval, gap, str(row.errors)])
-    return lines if any(row.errors for row in rows) else [cells[:-1] for cells in lines]
 
 
 def _origin(source: Source) -> str:

@@ -4,7 +4,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from lightning_vla_eval.analysis.gaps import Contrast, matched_interval
-from lightning_vla_eval.analysis.sweep import CriticalValue, critical_values
+from lightning_vla_eval.study.sweep import CriticalValue, critical_values
 
 
 def gap(mean, half_width=0.1):

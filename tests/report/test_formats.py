@@ -15,13 +15,19 @@ from PIL import Image
 from rich.console import Console
 
 from lightning_vla_eval.analysis import factored_rows
+from lightning_vla_eval.cli.report import render
 from lightning_vla_eval.report.clips import episode_gif, save_clip
 from lightning_vla_eval.report.content import PUBLISHED, build_report
-from lightning_vla_eval.report.curve_figures import metrics_figure, normalise, warm_up_end
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown
 from lightning_vla_eval.report.factored_table import markdown_table, terminal_table
-from lightning_vla_eval.report.figures import picture, sampled_chunks, success_bars
-from lightning_vla_eval.report.output import render
+from lightning_vla_eval.report.figures import (
+    metrics_figure,
+    normalise,
+    picture,
+    sampled_chunks,
+    success_bars,
+    warm_up_end,
+)
 from lightning_vla_eval.report.text_formats import print_report
 from tests.analysis.records import USUAL, episodes, write, write_scores
 
