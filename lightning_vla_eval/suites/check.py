@@ -1,4 +1,4 @@
-"""Tells the author of a suite whether its rates and gaps can be trusted."""
+"""Checks that a suite's episodes repeat, and that each condition changes only what its axis allows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -14,14 +14,15 @@ from lightning_vla_eval.sim.simulator import Job, Observed, Simulator, play_epis
 from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 
 _ASPECTS = ("instruction", "start", "states", "images", "progress", "budget")
-#: What a condition may change, by its axis; the first it must. Other words may set another goal, hence the progress.
+#: The aspects that a condition may change, by its axis. It must change the first. A new instruction may set another
+#: goal, and so change the progress.
 _MAY_CHANGE = {"none": (), "language": ("instruction", "progress"), "camera": ("images",), "lighting": ("images",)}
-#: The same on any other axis, where any one will do.
+#: The aspects that a condition on any other axis may change. It must change at least one.
 _PHYSICAL = ("start", "states", "images", "progress")
 _TRUE_STATE = "observation.environment_state"
 #: For how many control steps a random action is held.
 _HOLD = 5
-#: Out of 255. A GPU need not draw a frame the same twice.
+#: The tolerance between two frames, out of 255: a GPU need not draw a frame the same twice.
 _PIXEL_NOISE = 2
 
 Actor = Callable[[Observation], np.ndarray]
@@ -29,12 +30,15 @@ Actor = Callable[[Observation], np.ndarray]
 
 @dataclass
 class SuiteReport:
-    """What ``check_suite`` found. Print it. It is true where there are no ``problems``.
+    """The findings of :func:`check_suite`. Print it, or assert it: it is true where there are no ``problems``.
 
     Attributes:
+        suite: the suite's name.
+        scenes: how many scenes were played under each condition.
         changes: what each condition changed, out of ``instruction``, ``start`` (the scene's fingerprint),
             ``states``, ``images``, ``progress`` (with the outcome, and ``observation.environment_state``, which may
             hold the goal) and ``budget``.
+        problems: a sentence for each problem.
     """
 
     suite: str
@@ -54,6 +58,8 @@ class SuiteReport:
 
 @dataclass
 class _Trace:
+    """One played episode: its start, what was observed, the chunks that ran, and how it ended."""
+
     start: Start
     observations: list[Observation]
     actions: list[np.ndarray] = field(default_factory=list)
@@ -99,7 +105,7 @@ def check_suite(suite: Suite, episodes: int = 3, steps: int = 30, act: Actor | N
                 return report
             report.problems += _alike(traces) + _solved(simulator, reference, _scenes(suite, 10 * episodes))
         for condition in conditions.values():
-            # A new simulator for each, so that one condition's traces are not blamed on the next.
+            # A new simulator for each, so that what one condition leaves behind is not blamed on the next.
             with closing(Simulator(suite)) as simulator:
                 _check_condition(simulator, condition, reference, traces, report)
     return report
@@ -111,6 +117,7 @@ def _scenes(suite: Suite, episodes: int) -> list[Scene]:
 
 
 def _unrepeatable(simulator: Simulator, condition: Condition, traces: dict[Scene, _Trace]) -> str | None:
+    """Replay the traces in reverse order, and describe the first that comes out differently."""
     for scene, trace in reversed(traces.items()):
         if found := _differences(trace, _play(simulator, scene, condition, trace.actions)):
             return (
@@ -121,6 +128,7 @@ def _unrepeatable(simulator: Simulator, condition: Condition, traces: dict[Scene
 
 
 def _alike(traces: dict[Scene, _Trace]) -> list[str]:
+    """A problem for each task whose scenes all start alike."""
     problems = []
     for task in dict.fromkeys(scene.task for scene in traces):
         first, *others = [_Trace(trace.start, trace.observations[:1]) for s, trace in traces.items() if s.task == task]
@@ -130,10 +138,11 @@ def _alike(traces: dict[Scene, _Trace]) -> list[str]:
 
 
 def _solved(simulator: Simulator, condition: Condition, scenes: list[Scene]) -> list[str]:
+    """A problem if one zero action solves any of the scenes."""
     solved = []
     for scene in scenes:
         simulator.env.reset(scene, condition)
-        # A simulator gives its verdict only after a step.
+        # A simulator reports success only after a step.
         outcome = simulator.env.step(np.zeros(len(simulator.env.action_low)))
         if outcome == "success" or simulator.env.progress() >= 1:
             solved.append(scene)
@@ -148,6 +157,7 @@ def _solved(simulator: Simulator, condition: Condition, scenes: list[Scene]) -> 
 def _check_condition(
     simulator: Simulator, condition: Condition, reference: Condition, traces: dict[Scene, _Trace], report: SuiteReport
 ) -> None:
+    """Replay the reference's actions under ``condition``, and add its changes and problems to ``report``."""
     changed = {scene: _play(simulator, scene, condition, trace.actions) for scene, trace in traces.items()}
     found = {aspect for scene in traces for aspect in _differences(traces[scene], changed[scene])}
     report.changes[condition.name] = aspects = [aspect for aspect in _ASPECTS if aspect in found]
@@ -171,6 +181,7 @@ def _check_condition(
 
 
 def _record(simulator: Simulator, scene: Scene, condition: Condition, steps: int, act: Actor | None) -> _Trace:
+    """Play one episode with ``act``, or else with random actions."""
     rng, space = scene.rng("check"), simulator.action_space
     low = np.where(np.isfinite(space.low), space.low, np.minimum(space.high, 1) - 2)
     high = np.where(np.isfinite(space.high), space.high, low + 2)
@@ -198,6 +209,7 @@ def _play(simulator: Simulator, scene: Scene, condition: Condition, chunks: Iter
 
 
 def _differences(one: _Trace, other: _Trace) -> list[str]:
+    """The aspects in which two episodes differ."""
     pairs = zip(one.observations, other.observations, strict=False)
     keys = {key for a, b in pairs for key in a.keys() | b.keys() if not _same(key, a.get(key), b.get(key))}
     differs = {

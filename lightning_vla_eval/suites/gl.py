@@ -22,9 +22,11 @@ _CHOSEN = "LIGHTNING_VLA_EVAL_DISPLAY"
 
 @dataclass(frozen=True)
 class Display:
-    """Something that renders.
+    """A GL backend and device that can render.
 
     Attributes:
+        backend: a value of ``MUJOCO_GL``, such as ``"egl"``.
+        renderer: the name that GL gives for it, such as ``"llvmpipe"``.
         device: EGL's number for it.
         cuda: CUDA's number for it, where it is a GPU that this process may use.
     """
@@ -36,10 +38,11 @@ class Display:
 
     @property
     def is_software(self) -> bool:
+        """Whether it renders on the CPU."""
         return any(name in self.renderer.lower() for name in _SOFTWARE)
 
     def variables(self) -> dict[str, str]:
-        """What makes a process render here."""
+        """The environment variables that make MuJoCo render on this display."""
         variables = {"MUJOCO_GL": self.backend}
         if self.backend != "cgl":
             variables["PYOPENGL_PLATFORM"] = self.backend
@@ -64,7 +67,11 @@ def probe(backend: str) -> list[Display] | str:
 
 
 def choose_display() -> Display:
-    """Where this training process's simulators render. ``MUJOCO_GL`` and ``MUJOCO_EGL_DEVICE_ID`` overrule it."""
+    """The display that this rank's simulators render on. ``MUJOCO_GL`` and ``MUJOCO_EGL_DEVICE_ID`` overrule it.
+
+    Raises:
+        RuntimeError: where no display works. The message says what to install.
+    """
     if _CHOSEN in os.environ:
         return Display(**json.loads(os.environ[_CHOSEN]))
     wish = os.environ.get("MUJOCO_GL", "").strip().lower()
@@ -83,13 +90,13 @@ def choose_display() -> Display:
 
 
 def worker_variables() -> dict[str, str]:
-    """They hand the choice on, so that the workers do not each try every device again."""
+    """Environment variables that pass the chosen display to a worker, so that it need not probe the devices again."""
     display = choose_display()
     return display.variables() | {_CHOSEN: json.dumps(asdict(display))}
 
 
 def variables_if_available() -> dict[str, str]:
-    """Environment variables for the best display that works, if one does: an env may draw nothing."""
+    """Environment variables for the chosen display, or none where no display works: an env may draw nothing."""
     try:
         return choose_display().variables() if is_headless() else {}
     except RuntimeError:
@@ -97,7 +104,7 @@ def variables_if_available() -> dict[str, str]:
 
 
 def is_headless() -> bool:
-    """False where ``MUJOCO_GL`` asks for a window, or for no GL at all."""
+    """Whether ``MUJOCO_GL`` is unset or names an offscreen backend, and not a window or no GL at all."""
     return os.environ.get("MUJOCO_GL", "").strip().lower() in ("", *BACKENDS)
 
 

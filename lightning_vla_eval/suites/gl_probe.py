@@ -26,7 +26,7 @@ def _render(backend: Any) -> str:
 
 
 def _cuda_number(egl: Any, device: Any) -> int | None:
-    """NVIDIA's driver answers only for the GPUs in CUDA_VISIBLE_DEVICES."""
+    """CUDA's number for an EGL device, or None: NVIDIA's driver gives it only for CUDA_VISIBLE_DEVICES."""
     address = egl.eglGetProcAddress("eglQueryDeviceAttribEXT")
     if not address:
         return None
@@ -37,6 +37,7 @@ def _cuda_number(egl: Any, device: Any) -> int | None:
 
 
 def main(name: str) -> None:
+    """Print a line of JSON for each device of the backend ``name`` that renders."""
     os.environ["MUJOCO_GL"] = name
     backend: Any = import_module(f"mujoco.{name}")
     if name != "egl":

@@ -13,7 +13,20 @@ _BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("
 
 
 class Appearance:
-    """Remembers the cameras, lights and colours, so that one episode's condition does not reach the next."""
+    """A snapshot of a model's cameras, lights and colours, so that one episode's condition does not reach the next.
+
+    Args:
+        model: the model that :meth:`restore` writes to.
+
+    Example:
+        >>> xml = '<light diffuse="1 1 1"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> appearance = Appearance(model)
+        >>> scale_lights(model, 0.5)
+        >>> appearance.restore()
+        >>> model.light_diffuse.tolist()
+        [[1.0, 1.0, 1.0]]
+    """
 
     def __init__(self, model: mujoco.MjModel) -> None:
         cameras = *_camera_places(model), model.cam_quat, model.cam_mat0, model.cam_mode
@@ -21,12 +34,29 @@ class Appearance:
         self._saved = [(array, array.copy()) for array in arrays]
 
     def restore(self) -> None:
+        """Put the saved values back into the model."""
         for array, values in self._saved:
             array[:] = values
 
 
 def move_camera(model: mujoco.MjModel, camera: str | int, shift: Sequence[float], turn: float) -> None:
-    """Shift a camera by metres, and turn it by degrees about the z axis, both in the frame of its body."""
+    """Shift and turn a camera, in the frame of the body that it is attached to.
+
+    A fixed camera that aims at a fixed body stops aiming at it. One that aims at a moving body keeps its aim.
+
+    Args:
+        model: changed in place.
+        camera: its name or id.
+        shift: x, y and z, in metres.
+        turn: about the z axis, in degrees.
+
+    Example:
+        >>> xml = '<camera name="top" pos="0 0 1"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> move_camera(model, "top", shift=(0.25, 0, 0), turn=5)
+        >>> model.camera("top").pos.tolist()
+        [0.25, 0.0, 1.0]
+    """
     lens, half = model.camera(camera), math.radians(turn) / 2
     _fix_aim(model, lens.id)
     for places in _camera_places(model):
@@ -38,27 +68,79 @@ def move_camera(model: mujoco.MjModel, camera: str | int, shift: Sequence[float]
 
 
 def scale_lights(model: mujoco.MjModel, factor: float | Sequence[float]) -> None:
-    """Multiply every light, the headlight included, by one factor or by one for each of red, green and blue."""
+    """Multiply the ambient, diffuse and specular colours of every light, the headlight included.
+
+    Args:
+        model: changed in place.
+        factor: one number, or one for each of red, green and blue.
+
+    Example:
+        >>> xml = '<light diffuse="1 1 1"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> scale_lights(model, (1.0, 0.5, 0.25))
+        >>> model.light_diffuse.tolist()
+        [[1.0, 0.5, 0.25]]
+    """
     for colours in _light_colours(model):
         colours *= np.asarray(factor, dtype=colours.dtype)
 
 
 def tint_bodies(model: mujoco.MjModel, bodies: Collection[int], tint: Sequence[float]) -> None:
-    """Multiply the red, green and blue of these bodies and of all that hangs on them. Textures keep their pattern."""
+    """Multiply the colours of these bodies and their descendants. Textures keep their pattern.
+
+    Args:
+        model: changed in place.
+        bodies: their ids.
+        tint: the factors for red, green and blue.
+
+    Example:
+        >>> xml = '<body name="ball"><geom size="0.1" rgba="1 1 1 1"/></body>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> tint_bodies(model, [model.body("ball").id], (1.0, 0.5, 0.0))
+        >>> shown_rgba(model, geom=0).tolist()
+        [1.0, 0.5, 0.0, 1.0]
+    """
     for geom in np.flatnonzero(np.isin(model.geom_bodyid, with_children(model, bodies))).tolist():
         # Set on the geom, as other bodies may share the material.
         model.geom_rgba[geom] = shown_rgba(model, geom) * (*tint, 1.0)
 
 
 def shown_rgba(model: mujoco.MjModel, geom: int) -> np.ndarray:
-    """The colour that a geom is drawn in: its own, or else its material's."""
+    """The colour that a geom is drawn in: its own, or else its material's.
+
+    Args:
+        model: the geom's model.
+        geom: its id.
+
+    Returns:
+        Red, green, blue and alpha, each from 0 to 1, as a view into the model.
+
+    Example:
+        >>> xml = '<geom size="0.1" rgba="1 0 0 1"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> shown_rgba(model, 0).tolist()
+        [1.0, 0.0, 0.0, 1.0]
+    """
     material = model.geom_matid[geom]
     has_own = material < 0 or (model.geom_rgba[geom] != _UNSET_RGBA).any()
     return model.geom_rgba[geom] if has_own else model.mat_rgba[material]
 
 
 def scale_mass(model: mujoco.MjModel, bodies: Collection[int], factor: float) -> None:
-    """Multiply the density of these bodies and of all that hangs on them."""
+    """Multiply the mass and inertia of these bodies and their descendants, and update what MuJoCo derives from them.
+
+    Args:
+        model: changed in place.
+        bodies: their ids.
+        factor: above 0.
+
+    Example:
+        >>> xml = '<body name="ball"><freejoint/><geom size="0.1" mass="1"/></body>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> scale_mass(model, [model.body("ball").id], 2.0)
+        >>> model.body("ball").mass.tolist()
+        [2.0]
+    """
     scaled, before = with_children(model, bodies), _mass_constants(model)
     model.body_mass[scaled] *= factor
     model.body_inertia[scaled] *= factor
@@ -67,18 +149,55 @@ def scale_mass(model: mujoco.MjModel, bodies: Collection[int], factor: float) ->
 
 
 def scale_friction(model: mujoco.MjModel, factor: float) -> None:
-    """Multiply the friction of every contact. One body's alone would not do: a contact takes the greater of two."""
+    """Multiply the friction of every contact. One body's alone would not do: a contact takes the greater of two.
+
+    Args:
+        model: changed in place.
+        factor: for sliding, torsional and rolling friction alike.
+
+    Example:
+        >>> xml = '<geom size="0.1" friction="1"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> scale_friction(model, 0.5)
+        >>> float(model.geom_friction[0, 0])
+        0.5
+    """
     model.geom_friction[:] *= factor
     model.pair_friction[:] *= factor
 
 
 def has_blown_up(data: mujoco.MjData) -> bool:
-    """After a blow-up MuJoCo only warns, and puts the bodies back in their default pose."""
+    """Whether the simulation has become unstable. MuJoCo then only warns, and puts the bodies in their default pose.
+
+    Args:
+        data: the simulation's state.
+
+    Returns:
+        True if a position, velocity, acceleration or control has been NaN or huge since ``data`` was last reset.
+
+    Example:
+        >>> has_blown_up(mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>")))
+        False
+    """
     return bool(data.warning.number[_BLOW_UPS].any())
 
 
 def with_children(model: mujoco.MjModel, bodies: Collection[int]) -> list[int]:
-    """These bodies, and all that hangs on them."""
+    """These bodies and all their descendants in the kinematic tree.
+
+    Args:
+        model: the bodies' model.
+        bodies: their ids.
+
+    Returns:
+        Body ids, in no particular order.
+
+    Example:
+        >>> xml = '<body name="arm"><body name="hand"/></body><body name="cube"/>'
+        >>> model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{xml}</worldbody></mujoco>")
+        >>> sorted(model.body(body).name for body in with_children(model, [model.body("arm").id]))
+        ['arm', 'hand']
+    """
     family = set(bodies)
     for body, parent in enumerate(model.body_parentid):  # parents come first
         if parent in family:

@@ -14,7 +14,7 @@ LOOKS = [camera_moved(), lighting(), recoloured()]
 
 
 @pytest.fixture(autouse=True)
-def _no_back_end_named(monkeypatch):
+def _no_backend_named(monkeypatch):
     for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
 

@@ -60,7 +60,7 @@ def test_drawn_scenes_are_new_and_spread_like_the_official_ones(env):
     assert drawn[:, :7].std(axis=0).mean() == pytest.approx(official[:, :7].std(axis=0).mean(), rel=0.3)
 
 
-def test_playing_leaves_numpys_global_generator_alone(env):
+def test_playing_leaves_numpys_global_rng_state_alone(env):
     np.random.seed(1)
     env.close()
     start(env, TASK, split="validation")

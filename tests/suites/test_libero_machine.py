@@ -64,7 +64,7 @@ def test_where_nothing_renders_the_error_says_why_and_what_to_install(machine):
         choose_display()
 
 
-def test_a_back_end_that_breaks_gives_its_reason():
+def test_a_backend_that_breaks_gives_its_reason():
     assert "MUJOCO_GL: crayon" in gl.probe("crayon")
 
 

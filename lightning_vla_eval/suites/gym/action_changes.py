@@ -11,7 +11,7 @@ from lightning_vla_eval._arguments import InputError
 
 
 class Delayed(gymnasium.Wrapper):
-    """Each action runs ``steps`` late. The first fills the gap, since no one action means "wait" in every env."""
+    """Runs each action ``steps`` late. The first repeats meanwhile, since no action means "wait" in every env."""
 
     def __init__(self, env: gymnasium.Env, steps: int) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""A Gymnasium env as the runner drives it, and the trial that it must pass before any episode counts."""
+"""A Gymnasium env as an ``Environment``, and the checks that it must pass before any episode is played."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -18,21 +18,22 @@ from lightning_vla_eval.suites.gym.settings import GymSettings, Step
 
 
 class GymEnvironment(Environment):
-    """Builds the user's env for each episode, or with ``reuse_env`` for each condition.
+    """An ``Environment`` that builds the user's env for each episode, or with ``reuse_env`` for each condition.
 
     Attributes:
         last_step: what the env last returned, or None before an episode's first action.
-        verdict: whether the env reported success at that step, or None where it said nothing.
+        is_success: whether the env reported success at that step, or None where it said nothing.
     """
 
     def __init__(self, suite: GymSettings) -> None:
         self._suite = suite
         self._instance: Instance | None = None
         self.last_step: Step | None = None
-        self.verdict: bool | None = None
+        self.is_success: bool | None = None
 
     @property
     def instance(self) -> Instance:
+        """The env of the present episode."""
         return cast(Instance, self._instance)
 
     def reset(self, scene: Scene, condition: Condition) -> Start:
@@ -41,7 +42,7 @@ class GymEnvironment(Environment):
             self._build(condition)
         seed = int(scene.rng().integers(2**31))
         raw, info = self.instance.reset(seed)
-        self._seen, self._steps, self.last_step, self.verdict = convert(raw), 0, None, None
+        self._seen, self._steps, self.last_step, self.is_success = convert(raw), 0, None, None
         states = [value for key, value in self._seen.items() if not key.startswith(IMAGE_PREFIX)]
         self.instance.draws |= len(states) < len(self._seen)
         if (data := self.instance.data) is not None:
@@ -55,11 +56,13 @@ class GymEnvironment(Environment):
         self._seen = convert(step.observation)
         self._steps += 1
         if self._is_unstable():
-            self.last_step = self.verdict = None
+            self.last_step = self.is_success = None
             return "failure"
-        self.last_step, self.verdict = step, _reported_success(self._suite.success, step)
+        self.last_step, self.is_success = step, _reported_success(self._suite.success, step)
         is_out_of_steps = self._steps >= self._max_steps
-        if self.verdict and (self._suite.success_at == "any" or step.terminated or step.truncated or is_out_of_steps):
+        if self.is_success and (
+            self._suite.success_at == "any" or step.terminated or step.truncated or is_out_of_steps
+        ):
             return "success"
         return "failure" if step.terminated or (step.truncated and not is_out_of_steps) else None
 
@@ -69,7 +72,7 @@ class GymEnvironment(Environment):
         return {IMAGE_PREFIX + self._suite.render: self.instance.render()} | self._seen
 
     def progress(self) -> float:
-        if self.verdict:
+        if self.is_success:
             return 1.0
         return self._suite.progress(self.last_step) if self._suite.progress and self.last_step else 0.0
 
@@ -96,7 +99,7 @@ class GymEnvironment(Environment):
         self._space = env.action_space
         self.action_low, self.action_high = self._space.low.ravel(), self._space.high.ravel()
         self.control_rate = float(env.metadata.get("render_fps") or Environment.control_rate)
-        self._max_steps = _budget(env, self._suite.max_steps)
+        self._max_steps = _step_limit(env, self._suite.max_steps)
 
     def _instruction(self, observation: Any, info: dict[str, Any]) -> str:
         given, reword = self._suite.instruction, self.instance.condition.reword
@@ -121,44 +124,19 @@ class GymEnvironment(Environment):
         return any(np.isnan(value).any() for value in self._seen.values() if value.dtype.kind == "f")
 
 
-def _reported_success(success: str | Callable[[Step], Any], step: Step) -> bool | None:
-    """Whether the task is done at this step, or None where the env does not say."""
-    value = step.info.get(success) if isinstance(success, str) else success(step)
-    if value is None:
-        return None
-    # Not bool(value): a reward, a distance or a NaN would pass for a success.
-    if np.size(value) != 1 or np.asarray(value).item() not in (0, 1):
-        source = f"info[{success!r}]" if isinstance(success, str) else "the result of success(step)"
-        raise TypeError(f"Expected {source} to be True, False, 1 or 0, got {value!r}.")
-    return bool(value)
+def validate_conditions(suite: GymSettings) -> ActionSpace:
+    """Check that each condition can be built, keeps the reference's shapes and reports success.
 
+    A fault that was found only later would be recorded as a broken simulator.
 
-def _budget(env: gymnasium.Env, wanted: int | None) -> int:
-    limits = [env.spec.max_episode_steps] if env.spec and env.spec.max_episode_steps else []
-    while isinstance(env, gymnasium.Wrapper):  # an env that gymnasium.make did not build has no spec
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    if wanted is None and not limits:
-        raise InputError(f"{env} has no time limit, so an episode might never end. Pass GymSuite(max_steps=...).")
-    if wanted is not None and limits and wanted > min(limits):
-        raise InputError(
-            f"max_steps is {wanted}, but the env's own time limit ends an episode after {min(limits)}. "
-            "Raise that limit, as in gymnasium.make(..., max_episode_steps=...)."
-        )
-    return int(wanted or min(limits))
-
-
-def try_out(suite: GymSettings) -> ActionSpace:
-    """The reference's actions, provided that each condition can be built, has its shapes and reports on success.
-
-    A fault that was found only later would pass for a broken simulator.
+    Returns:
+        The reference condition's action space.
     """
     reference = None
     for condition in suite.conditions:
         try:
             with closing(GymEnvironment(suite)) as env:
-                shapes = _try_condition(suite, env, condition)
+                shapes = _validate_condition(suite, env, condition)
         except Exception as error:
             if reference is None:
                 raise
@@ -173,7 +151,8 @@ def try_out(suite: GymSettings) -> ActionSpace:
     return actions
 
 
-def _try_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
+def _validate_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
+    """Play zero actions until the env reports on success. Returns the observation's and the action's shapes."""
     start = env.reset(Scene(0, "validation", suite.tasks[0].name, 0), condition)
     shapes = {key: value.shape for key, value in env.observe().items()}
     if condition.needs_images and not any(key.startswith(IMAGE_PREFIX) for key in shapes):
@@ -185,7 +164,7 @@ def _try_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondit
     # To the end if need be, as some envs report only at the last step.
     for _ in range(start.max_steps):
         outcome = env.step(np.zeros(len(env.action_low)))
-        if env.verdict is not None or env.last_step is None:  # the latter blew up, and shows nothing either way
+        if env.is_success is not None or env.last_step is None:  # no last step: the physics blew up
             return shapes | {"action": env.action_low.shape}
         keys.update(env.last_step.info)
         if outcome:
@@ -200,3 +179,32 @@ def _try_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondit
         "GymSuite(success='<key of info>'), or a function that gives True or False, as in "
         "success=lambda step: step.info.get('solved', False)."
     )
+
+
+def _reported_success(success: str | Callable[[Step], Any], step: Step) -> bool | None:
+    """Whether the task is done at this step, or None where the env does not say."""
+    value = step.info.get(success) if isinstance(success, str) else success(step)
+    if value is None:
+        return None
+    # Not bool(value): a reward, a distance or a NaN would pass for a success.
+    if np.size(value) != 1 or np.asarray(value).item() not in (0, 1):
+        source = f"info[{success!r}]" if isinstance(success, str) else "the result of success(step)"
+        raise TypeError(f"Expected {source} to be True, False, 1 or 0, got {value!r}.")
+    return bool(value)
+
+
+def _step_limit(env: gymnasium.Env, wanted: int | None) -> int:
+    """An episode's budget in control steps: ``wanted``, or else the env's own time limit."""
+    limits = [env.spec.max_episode_steps] if env.spec and env.spec.max_episode_steps else []
+    while isinstance(env, gymnasium.Wrapper):  # an env that gymnasium.make did not build has no spec
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    if wanted is None and not limits:
+        raise InputError(f"{env} has no time limit, so an episode might never end. Pass GymSuite(max_steps=...).")
+    if wanted is not None and limits and wanted > min(limits):
+        raise InputError(
+            f"max_steps is {wanted}, but the env's own time limit ends an episode after {min(limits)}. "
+            "Raise that limit, as in gymnasium.make(..., max_episode_steps=...)."
+        )
+    return int(wanted or min(limits))

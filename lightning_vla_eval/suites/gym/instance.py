@@ -18,13 +18,14 @@ from lightning_vla_eval.suites.gl import choose_display, environment, is_headles
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.settings import GymSettings, Step, register_missing
 
-_DEPTH = 5
+_SEARCH_DEPTH = 5
 
 
 class Instance:
-    """The user's env under one condition.
+    """The user's env, built for one condition.
 
     Attributes:
+        env: the env, inside the condition's wrapper.
         data: its ``MjData`` as of the last reset, or None for another simulator.
         draws: whether it has made an image, and so may hold a GL context.
     """
@@ -38,8 +39,9 @@ class Instance:
             self.env = _build(suite, condition)
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Reset the env, with ``seed`` for it and for the global RNG state. Returns ``(observation, info)``."""
         self._seed = seed
-        self._take_turn()
+        self._activate()
         # For envs that ignore reset's seed, as Meta-World's do.
         self.env.unwrapped.np_random = np.random.default_rng(seed)
         options = None if self.condition.options is None else deepcopy(dict(self.condition.options))
@@ -53,12 +55,14 @@ class Instance:
         return first
 
     def step(self, action: np.ndarray) -> Step:
+        """Step the env, with the global RNG state seeded from the episode's seed and the step's number."""
         self._seed += 1
-        self._take_turn()
+        self._activate()
         return Step._make(self.env.step(action))
 
     def render(self) -> np.ndarray:
-        self._take_turn()
+        """``env.render()``, which must be an ``(H, W, 3)`` uint8 array."""
+        self._activate()
         self.draws = True
         try:
             with _display():
@@ -74,8 +78,8 @@ class Instance:
 
     @isolate_globals()
     def close(self) -> None:
-        """MuJoCo frees textures in whichever GL context is current, so this env's must be, until all is collected."""
-        self._take_turn()
+        """Close the env with its own GL context current, as MuJoCo frees textures in whichever context is."""
+        self._activate()
         holds_gl = self.draws and self.data is not None
         if viewer := getattr(self._renderer, "viewer", None):
             viewer.con.free()
@@ -89,9 +93,10 @@ class Instance:
         if holds_gl and remains():
             gc.collect()
 
-    def _take_turn(self) -> None:
+    def _activate(self) -> None:
+        """Seed the global RNG state and make the GL context current, as another env may have run in between."""
         seed_globals(self._seed)
-        # Gymnasium's renderer takes it that no other has run since its last frame.
+        # Gymnasium's renderer assumes that its context is still current from its last frame.
         if viewer := getattr(self._renderer, "viewer", None):
             viewer.make_context_current()
 
@@ -107,12 +112,15 @@ def gymnasium_renderer(env: Any) -> Any:
 
 
 def _find(env: Any, module: str, name: str) -> Any:
-    """The instance of a class that the fewest attributes lead to. An env that never loaded the class has none."""
+    """The instance of the class ``module.name`` that the fewest attributes lead to, or None.
+
+    It takes a search, as there is no convention: ``data``, ``point_env.data`` and ``_env._physics`` all occur.
+    """
     if module not in sys.modules:
         return None
     kind, level = getattr(sys.modules[module], name), [env.unwrapped]
     seen: set[int] = set()
-    for _ in range(_DEPTH):
+    for _ in range(_SEARCH_DEPTH):
         attributes = [item for holder in level for item in getattr(holder, "__dict__", {}).items()]
         # The usual name first, as an env may keep a second MjData for its kinematics.
         level = [value for _, value in sorted(attributes, key=lambda item: item[0] != "data") if id(value) not in seen]
@@ -149,5 +157,5 @@ def _check_env(maker: str, env: object) -> None:
 
 
 def _display() -> AbstractContextManager[None]:
-    """A worker process was told its display. In the user's own process, it is chosen here."""
+    """Set the display's environment variables for a while, unless they are set already, as in a worker."""
     return environment({} if os.environ.get("MUJOCO_GL") else variables_if_available())

@@ -14,7 +14,9 @@ _CHANNELS = (1, 3, 4)
 
 
 def convert(observation: Any) -> Observation:
-    """Images become ``observation.images.<name>``, the main vector ``observation.state``, and text is left out.
+    """An observation in LeRobot's keys.
+
+    Images become ``observation.images.<name>``, the main vector ``observation.state``, and text is left out.
 
     Example:
         >>> image, vector = np.zeros((8, 8, 3), np.uint8), np.zeros(2)

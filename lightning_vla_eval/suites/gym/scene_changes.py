@@ -12,8 +12,8 @@ from lightning_vla_eval.suites import mujoco_changes as changes
 from lightning_vla_eval.suites.gym.instance import gymnasium_renderer, mujoco_data
 
 
-class _Changed(gymnasium.Wrapper):
-    """Holds the model to change, and refuses an env that would drop the change with the model."""
+class _ModelWrapper(gymnasium.Wrapper):
+    """Exposes an env's MuJoCo model, and refuses an env that loads a new one, which would undo a change."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -32,17 +32,18 @@ class _Changed(gymnasium.Wrapper):
 
 
 def move_camera(env: gymnasium.Env, camera: str | None, shift: Sequence[float], turn: float) -> gymnasium.Env:
-    changed = _Changed(env)
+    """Move the named camera; or else each that is fixed to the world, and Gymnasium's free camera."""
+    changed = _ModelWrapper(env)
     model, renderer = changed.model, gymnasium_renderer(env)
     names = [name for number in range(model.ncam) if (name := model.camera(number).name)]
     if camera is not None:
         check_choice("camera", camera, names)
         changes.move_camera(model, camera, shift, turn)
         return changed
-    in_the_room = [number for number in range(model.ncam) if model.body_weldid[model.cam_bodyid[number]] == 0]
-    if not in_the_room and renderer is None:
+    world_cameras = [number for number in range(model.ncam) if model.body_weldid[model.cam_bodyid[number]] == 0]
+    if not world_cameras and renderer is None:
         raise InputError(f"No camera is fixed to the world. Name the one to move: the model has {names}.")
-    for number in in_the_room:
+    for number in world_cameras:
         changes.move_camera(model, number, shift, turn)
     if renderer is not None:
         _move_free_camera(renderer, shift, turn)
@@ -50,7 +51,7 @@ def move_camera(env: gymnasium.Env, camera: str | None, shift: Sequence[float], 
 
 
 def _move_free_camera(renderer: Any, shift: Sequence[float], turn: float) -> None:
-    """It is no part of the model: Gymnasium makes and aims it at the first frame."""
+    """Move the free camera at the first frame, when Gymnasium makes it: it is no part of the model."""
     draw = renderer.render
 
     def draw_first(*arguments: Any, **options: Any) -> Any:
@@ -64,13 +65,15 @@ def _move_free_camera(renderer: Any, shift: Sequence[float], turn: float) -> Non
 
 
 def scale_lights(env: gymnasium.Env, factor: float | Sequence[float]) -> gymnasium.Env:
-    changed = _Changed(env)
+    """Multiply every light of the env's model."""
+    changed = _ModelWrapper(env)
     changes.scale_lights(changed.model, factor)
     return changed
 
 
 def tint(env: gymnasium.Env, bodies: Sequence[str] | None, tint: Sequence[float]) -> gymnasium.Env:
-    changed = _Changed(env)
+    """Multiply the colours of the named bodies, or else of those with a free joint, and of their sites."""
+    changed = _ModelWrapper(env)
     model, numbers = changed.model, _body_numbers(changed.model, bodies)
     changes.tint_bodies(model, numbers, tint)
     # Some envs draw a site over the body, and only that is seen.
@@ -79,19 +82,21 @@ def tint(env: gymnasium.Env, bodies: Sequence[str] | None, tint: Sequence[float]
 
 
 def scale_mass(env: gymnasium.Env, bodies: Sequence[str] | None, factor: float) -> gymnasium.Env:
-    changed = _Changed(env)
+    """Multiply the mass and inertia of the named bodies, or else of those with a free joint."""
+    changed = _ModelWrapper(env)
     changes.scale_mass(changed.model, _body_numbers(changed.model, bodies), factor)
     return changed
 
 
 def scale_friction(env: gymnasium.Env, factor: float) -> gymnasium.Env:
-    changed = _Changed(env)
+    """Multiply the friction of every contact of the env's model."""
+    changed = _ModelWrapper(env)
     changes.scale_friction(changed.model, factor)
     return changed
 
 
 def _body_numbers(model: mujoco.MjModel, bodies: Sequence[str] | None) -> list[int]:
-    """Those named, or else the loose objects: the bodies with a free joint."""
+    """The ids of the named bodies, or else of those with a free joint."""
     names = [name for number in range(model.nbody) if (name := model.body(number).name)]
     if bodies is None:
         if loose := model.jnt_bodyid[model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)].tolist():

@@ -1,4 +1,4 @@
-"""What a Gymnasium simulator gets from its suite: the settings, the success test, the registry and the display."""
+"""What a ``GymSuite`` hands to its simulators: its settings, and Gymnasium's registry."""
 
 import pickle
 import sys
@@ -13,7 +13,21 @@ from lightning_vla_eval.suites.gym.conditions import GymCondition
 
 
 class Step(NamedTuple):
-    """The five values of ``env.step``, as the env gave them."""
+    """The five values of ``env.step``, as the env gave them. A ``GymSuite``'s ``success`` and ``progress`` get one.
+
+    Attributes:
+        observation: in the env's own format.
+        reward: of this step.
+        terminated: whether the task has ended.
+        truncated: whether a limit, such as the time limit, has ended the episode.
+        info: the env's further values.
+
+    Example:
+        >>> def success(step):
+        ...     return step.info["distance"] < 0.05
+        >>> success(Step([0.0], reward=1.0, terminated=False, truncated=False, info={"distance": 0.01}))
+        True
+    """
 
     observation: Any
     reward: float
@@ -23,7 +37,7 @@ class Step(NamedTuple):
 
 
 class GymSettings(Protocol):
-    """The settings of a ``GymSuite``, which says what each of them means."""
+    """The attributes of a ``GymSuite`` that its simulators read. ``GymSuite`` documents them."""
 
     factory: Callable[..., Any]
     registry: dict[str, bytes]
@@ -39,9 +53,9 @@ class GymSettings(Protocol):
 
 
 def packed_registry() -> dict[str, bytes]:
-    """Gymnasium's registry for a worker, which does not run the imports that filled it.
+    """Gymnasium's registry, pickled for a worker, which does not run the imports that filled it.
 
-    Each entry is packed alone, so that one that cannot travel stops no other.
+    Each entry is pickled alone, so that one that cannot be pickled stops no other.
     """
     packed = {}
     for name, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
@@ -51,6 +65,7 @@ def packed_registry() -> dict[str, bytes]:
 
 
 def register_missing(packed: dict[str, bytes]) -> None:
+    """Add to this process's registry the entries of :func:`packed_registry` that it lacks."""
     registry = sys.modules["gymnasium"].registry
     for name, spec in packed.items():
         if name not in registry:

@@ -17,7 +17,10 @@ _REFERENCE = GymCondition(IN_DISTRIBUTION.name, IN_DISTRIBUTION.axis)
 
 
 class GymSuite(Suite):
-    """One task, played in a Gymnasium env with a Box of actions. docs/your-scene.md has the details.
+    """A suite of one task, played in a Gymnasium env whose action space is a Box.
+
+    The policy gets the env's observation in LeRobot's keys: ``observation.state`` for the main vector, and
+    ``observation.images.<name>`` for each image. Actions are clipped to the Box. docs/your-scene.md has the details.
 
     Args:
         make_env: builds one env. It runs in the worker processes, and may be a lambda.
@@ -31,11 +34,19 @@ class GymSuite(Suite):
         render: a camera name, under which the policy gets ``env.render()``. Only frames that it reads are drawn.
         reuse_env: keep an env from one episode to the next. It saves the time to build one, but whatever its reset
             forgets reaches the next episode: run ``check_suite`` first.
-        envs_per_worker: the most envs that one process holds at a time; by default its part of two full batches.
+        envs_per_worker: the most envs that one process holds at a time; by default its share of two full batches.
         name: recorded with each episode.
 
     Example:
-        >>> suite = GymSuite(lambda: gymnasium.make("PointMaze_UMaze-v3"), success="success")  # doctest: +SKIP
+        >>> import gymnasium
+        >>> from lightning_vla_eval.suites.gym import action_delay
+        >>> suite = GymSuite(
+        ...     lambda: gymnasium.make("MountainCarContinuous-v0"),
+        ...     conditions=[action_delay(2)],
+        ...     success=lambda step: step.terminated,
+        ... )
+        >>> [condition.name for condition in suite.conditions]
+        ['in_distribution', 'action_delay']
     """
 
     conditions: Sequence[GymCondition]
@@ -81,9 +92,9 @@ class GymSuite(Suite):
 
     def make_env(self) -> Environment:
         # Imported here, so that only the processes that simulate load Gymnasium.
-        from lightning_vla_eval.suites.gym.environment import GymEnvironment, try_out
+        from lightning_vla_eval.suites.gym.environment import GymEnvironment, validate_conditions
 
-        self._actions = self._actions or try_out(self)  # once in each process
+        self._actions = self._actions or validate_conditions(self)  # once in each process
         env = GymEnvironment(self)
         env.action_low, env.action_high = self._actions.low, self._actions.high
         return env
@@ -108,7 +119,7 @@ def _require(holds: bool, name: str, expected: str, value: object) -> None:
 
 
 def _describe(value: Any) -> Any:
-    """A JSON value that is the same in every process."""
+    """A setting as a JSON value that is the same in every process."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, partial):

@@ -1,4 +1,4 @@
-"""robosuite's control step, bit for bit, without its two spare forward passes and its book-keeping."""
+"""robosuite's control step, bit for bit, without its two redundant forward passes and its bookkeeping."""
 
 from typing import Any
 
@@ -12,11 +12,12 @@ class Arm:
     """Drives a robosuite robot for one episode, as each reset makes a new controller.
 
     The torques come from robosuite's own functions, on arrays in its memory layouts. Any other arithmetic differs in
-    the last bit, which contacts amplify into another episode.
+    the last bit, which contacts amplify until the episode ends differently.
 
     Attributes:
-        seen_qpos: what stock observations show: the poses that the last but one physics step began with, and the
-            finger positions (``seen_fingers``) that it ended with.
+        seen_qpos: the ``qpos`` that stock LIBERO's observations show: that at the start of the last but one physics
+            step.
+        seen_fingers: the finger positions that they show: those at the end of that step.
     """
 
     def __init__(self, robot: Any, model: mujoco.MjModel, data: mujoco.MjData) -> None:
@@ -57,7 +58,7 @@ class Arm:
             mujoco.mj_step2(self._model, self._data)
 
     def hold_here(self) -> None:
-        """After the joints were set by hand, stop the controller from turning the hand back."""
+        """Make the present pose the controller's goal, so that it does not undo joints that were set directly."""
         self._controller.update(force=True)
         self._controller.reset_goal()
 
@@ -97,5 +98,5 @@ class Arm:
 
 
 def _span(indices: list[int]) -> slice:
-    """The Panda's joints and motors are numbered without gaps."""
+    """Consecutive indices as a slice: the Panda's joints and motors are numbered without gaps."""
     return slice(indices[0], indices[-1] + 1)

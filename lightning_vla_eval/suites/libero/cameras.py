@@ -1,4 +1,4 @@
-"""Draws the frames that robosuite draws."""
+"""Renders LIBERO's cameras, with the same pixels as robosuite."""
 
 from functools import partial
 from importlib import import_module
@@ -14,7 +14,10 @@ _NONE = np.empty(0, dtype=int)
 
 
 class Cameras:
-    """A GL context for one model. Close it: a context that is collected may free another's textures."""
+    """Renders one model's cameras in a GL context of its own.
+
+    Close it: left to the garbage collector, it may free another context's textures.
+    """
 
     def __init__(self, model: mujoco.MjModel, size: int, display: Display) -> None:
         self._model, self._viewport = model, mujoco.MjrRect(0, 0, size, size)
@@ -37,10 +40,10 @@ class Cameras:
         self._redraws = display.is_software and not model.light_castshadow.any()
         self._redrawers: dict[str, Redrawer] = {}
 
-    def forget(self) -> None:
-        """Call it when the model's colours or lights have changed."""
+    def invalidate(self) -> None:
+        """Drop the cached frames. Call it when the model's colours or lights have changed."""
         for redrawer in self._redrawers.values():
-            redrawer.forget()
+            redrawer.invalidate()
 
     def render(self, data: mujoco.MjData, camera: str) -> np.ndarray:
         """A ``(size, size, 3)`` uint8 frame, bottom row first. The next call may overwrite it."""
@@ -52,7 +55,7 @@ class Cameras:
         return self._redrawers[camera].render(data, partial(self.draw, data, camera))
 
     def draw(self, data: mujoco.MjData, camera: str, left_out: np.ndarray = _NONE, reflect: bool = True) -> np.ndarray:
-        """The same frame from nothing, but for the geoms that are left out."""
+        """Render a whole frame without the cache, leaving out the geoms in ``left_out``."""
         self._camera.fixedcamid = self._model.camera(camera).id
         groups = self._model.geom_group.copy()
         self._model.geom_group[left_out] = _HIDDEN_GROUP
@@ -67,6 +70,7 @@ class Cameras:
         return frame
 
     def close(self) -> None:
+        """Free the GL context."""
         self._gl.make_current()
         self._context.free()
         self._gl.free()

@@ -18,6 +18,7 @@ _NAMED_BY_COLOUR = {"black": ("akita_black_bowl",), "white": ("porcelain_mug", "
 
 
 def apply(condition: LiberoCondition, world: World, scene: Scene) -> None:
+    """Make the condition's changes to the colours, the scene camera, the lights, the objects and the arm."""
     if condition.tint is not None:
         tint_bodies(world.model, _recolourable(world), condition.tint)
     if condition.camera_turn or any(condition.camera_shift):
@@ -30,7 +31,7 @@ def apply(condition: LiberoCondition, world: World, scene: Scene) -> None:
 
 
 def _recolourable(world: World) -> list[int]:
-    """All objects and fixtures but those of which the instruction would become false."""
+    """The bodies of all objects and fixtures, but for those that the instruction names by their colour."""
     words = world.task.instruction.split()
     kept = tuple(kind for colour, kinds in _NAMED_BY_COLOUR.items() if colour in words for kind in kinds)
     return [body for name, body in world.env.obj_body_id.items() if not name.startswith(kept)]
@@ -72,12 +73,12 @@ def _stacks(world: World) -> list[list[str]]:
 
 
 def _nudge(world: World, addresses: np.ndarray, draw: Callable[[], np.ndarray]) -> bool:
-    """Add to these values of ``qpos`` the first draw that keeps the scene's facts, if there is one."""
-    qpos, before, facts = world.data.qpos, world.data.qpos[addresses], _facts(world)
+    """Add to these values of ``qpos`` the first draw that keeps the invariants. Returns whether one did."""
+    qpos, before, invariants = world.data.qpos, world.data.qpos[addresses], _invariants(world)
     for _ in range(_TRIES):
         change = draw()
         qpos[addresses] = before + change
-        if _facts(world) == facts:
+        if _invariants(world) == invariants:
             world.arm.seen_qpos[addresses] += change
             return True
     qpos[addresses] = before
@@ -85,9 +86,12 @@ def _nudge(world: World, addresses: np.ndarray, draw: Callable[[], np.ndarray]) 
     return False
 
 
-def _facts(world: World) -> tuple[object, ...]:
-    """What touches what, which joints are at a limit, which goals are met, and which of two twins is the nearer to
-    each other object: "the bowl next to the plate" must stay the same bowl."""
+def _invariants(world: World) -> tuple[object, ...]:
+    """What moving an object or the arm must not change.
+
+    These are the contacts, the joints at a limit, the goals that are met, and which of two objects of one kind is
+    nearer to each other object: "the bowl next to the plate" must stay the same bowl.
+    """
     model, data = world.model, world.data
     mujoco.mj_forward(model, data)
     bodies = model.body_rootid[model.geom_bodyid[data.contact.geom]]

@@ -69,9 +69,10 @@ _SYNONYMS = {
 
 @dataclass(frozen=True)
 class LiberoCondition(Condition):
-    """The defaults are the reference.
+    """A condition of LIBERO. The defaults are the reference.
 
     Attributes:
+        wording: LIBERO's own instruction, a ``"paraphrase"`` of it, or one with a ``"synonym"`` for each object.
         tint: multiplies the red, green and blue of objects and fixtures, but for those that are named by colour.
         object_shift: how far each free-standing object moves, with what it carries, in metres.
         arm_shift: how far the seven joints start from their usual angles, as a norm in radians.

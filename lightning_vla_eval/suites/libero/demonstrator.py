@@ -18,6 +18,9 @@ def demonstrate(state: np.ndarray, true_state: np.ndarray) -> np.ndarray:
     Args:
         state: ``observation.state``.
         true_state: ``observation.environment_state``.
+
+    Returns:
+        The action's 7 values.
     """
     hand, opening = state[:3], state[6] - state[7]
     middle, half, basket, is_held = true_state[:3], true_state[3:6], true_state[6:9], true_state[9] > 0.5

@@ -22,6 +22,8 @@ from lightning_vla_eval.suites.mujoco_changes import Appearance
 
 
 class LiberoSettings(Protocol):
+    """The attributes of a ``Libero`` suite that its simulators read. ``Libero`` documents them."""
+
     tasks: Sequence[LiberoTask]
     settings: LiberoProtocol
     cameras: list[str]
@@ -31,6 +33,8 @@ class LiberoSettings(Protocol):
 
 @dataclass
 class _Loaded:
+    """A task that is in memory, with its original appearance and its GL context."""
+
     world: World
     appearance: Appearance
     cameras: Cameras | None
@@ -42,7 +46,7 @@ class _Loaded:
 
 
 class LiberoEnvironment(Environment):
-    """Plays any of a suite's tasks, and keeps those that it has loaded for as long as the suite allows."""
+    """LIBERO's simulator. It plays any of a suite's tasks, and keeps up to ``loaded_tasks`` of them in memory."""
 
     action_low = -np.ones(7)
     action_high = np.ones(7)
@@ -62,6 +66,7 @@ class LiberoEnvironment(Environment):
 
     @property
     def cameras(self) -> Cameras | None:
+        """The renderer of the present episode's task, or None where the suite has no cameras."""
         return self._loaded[self._playing].cameras
 
     def reset(self, scene: Scene, condition: Condition) -> Start:
@@ -74,7 +79,7 @@ class LiberoEnvironment(Environment):
         world.reset(scene)
         changes.apply(condition, world, scene)
         if self.cameras:
-            self.cameras.forget()
+            self.cameras.invalidate()
         self._progress = Progress(world)
         sentence = reword(world.task.instruction, condition.wording)
         return Start(sentence, world.fingerprint(), self._suite.settings.max_steps[world.task.suite])

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from lightning_vla_eval.suites.gl import environment
 
-_MEND = 'Install the `libero` extra: pip install ".[libero]" in a checkout of lightning-vla-eval.'
+_HOW_TO_INSTALL = 'Install the `libero` extra: pip install ".[libero]" in a checkout of lightning-vla-eval.'
 _ASSET_FOLDERS = ("articulated_objects", "scenes", "stable_hope_objects", "stable_scanned_objects", "textures")
 
 
@@ -21,20 +21,21 @@ def package_folder() -> Path:
     for place in (spec.submodule_search_locations or ()) if spec else ():
         if (Path(place) / "libero" / "bddl_files").is_dir():
             return Path(place) / "libero"
-    raise ImportError(f"LIBERO is not installed. {_MEND}")
+    raise ImportError(f"LIBERO is not installed. {_HOW_TO_INSTALL}")
 
 
 def check_installation() -> Path:
-    """Refuse a missing LIBERO, and libraries under which it would be another benchmark. Return its folder."""
+    """Refuse a missing LIBERO, and library versions that would change its results. Returns its folder."""
     folder = package_folder()
     for name in ("hf-libero", "robosuite"):
         if not any(metadata.distributions(name=name)):
-            raise ImportError(f"LIBERO needs {name}, which is not installed. {_MEND}")
+            raise ImportError(f"LIBERO needs {name}, which is not installed. {_HOW_TO_INSTALL}")
     check_versions(metadata.version("mujoco"), metadata.version("robosuite"))
     return folder
 
 
 def check_versions(mujoco: str, robosuite: str) -> None:
+    """Refuse versions of MuJoCo and robosuite whose physics differ from those of the published results."""
     if mujoco.split(".")[:2] != ["3", "3"]:
         raise ImportError(
             f"LIBERO needs MuJoCo 3.3, got {mujoco}. From 3.4 on its objects come to rest elsewhere, so that rates "
@@ -45,7 +46,7 @@ def check_versions(mujoco: str, robosuite: str) -> None:
 
 
 def check_assets() -> Path:
-    """The folder of LIBERO's meshes and textures: beside its code, or else where it downloads them to."""
+    """Refuse missing meshes and textures. Returns their folder: beside LIBERO's code, or in its download cache."""
     local = package_folder() / "assets"
     folder = local if local.exists() else Path.home() / ".cache" / "libero" / "assets"
     if missing := [name for name in _ASSET_FOLDERS if not (folder / name).is_dir()]:
@@ -70,14 +71,14 @@ def import_environments(backend: str) -> ModuleType:
         libero = import_module("libero.libero")
         with Path(libero.config_file).open() as lock:
             if not (package_folder() / "assets").exists():
-                fcntl.flock(lock, fcntl.LOCK_EX)  # LIBERO takes another worker's download under way for a whole one
+                fcntl.flock(lock, fcntl.LOCK_EX)  # or LIBERO takes another worker's partial download for a whole one
             libero.get_assets_path()
         check_assets()
         return import_module("libero.libero.envs.env_wrapper")
 
 
 def _silence_robosuite() -> None:
-    """Without private settings it warns, and logs to a file in /tmp that another user may own."""
+    """Stand in for robosuite's private settings, without which it warns and logs to a shared file in /tmp."""
     spec = find_spec("robosuite")
     if spec and spec.origin and not Path(spec.origin).with_name("macros_private.py").exists():
         settings = ModuleType("robosuite.macros_private")

@@ -14,12 +14,15 @@ def _limits(*steps: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class LiberoProtocol:
-    """The defaults are openpi's.
+    """The settings under which a project evaluates on LIBERO. The defaults are openpi's.
 
     Attributes:
+        max_steps: an episode's budget in control steps, by suite.
         settling_steps: steps of no motion before the policy's first, with the gripper's command at ``settling_grip``.
         fixture_seed: the init states leave out where cabinets and stoves stand. With a seed, they stand as in a loop
             that seeds LIBERO once and plays the episodes in order. Without, they follow from the rollouts' seed.
+        image_size, orientation: as in ``Libero``.
+        episodes, execute: the defaults for ``Rollouts``.
     """
 
     max_steps: Mapping[str, int] = field(default_factory=lambda: _limits(220, 280, 300, 520))

@@ -6,7 +6,7 @@ from lightning_vla_eval.suites.libero.world import World
 
 
 def robot_state(world: World) -> np.ndarray:
-    """The hand's position, its rotation as an axis-angle vector, and the two fingers' positions."""
+    """``observation.state``: the hand's position, its rotation as an axis-angle vector, and the fingers' positions."""
     from robosuite.utils.transform_utils import convert_quat, quat2axisangle
 
     seen = world.seen()
@@ -16,8 +16,11 @@ def robot_state(world: World) -> np.ndarray:
 
 
 def true_state(world: World) -> np.ndarray:
-    """Of the first goal that is not met: the middle of its object, the object's half extents along x, y and z, where
-    it should go, and 1 if both fingers touch it. An articulated part is a point, and should go where it is."""
+    """``observation.environment_state``: 10 values on the first goal that is not met.
+
+    They are the middle of its object, the object's half extents along x, y and z, and where it should go, all in
+    metres; then 1 if both fingers touch it. An articulated part counts as a point that should go where it is.
+    """
     goal = next((goal for goal, met in zip(world.goals, world.goals_met(), strict=True) if not met), world.goals[-1])
     thing = world.env.objects_dict.get(goal[1])
     if thing is None:
@@ -29,6 +32,7 @@ def true_state(world: World) -> np.ndarray:
 
 
 def _bounds(world: World, geoms: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest corners of an axis-aligned box around these geoms."""
     rotations, boxes = world.data.geom_xmat[geoms].reshape(-1, 3, 3), world.model.geom_aabb[geoms, :, None]
     middles = world.data.geom_xpos[geoms] + (rotations @ boxes[:, :3])[..., 0]
     reaches = (np.abs(rotations) @ boxes[:, 3:])[..., 0]
@@ -36,13 +40,18 @@ def _bounds(world: World, geoms: list[int]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Progress:
-    """The share of goals met. One that is not counts in part, as the hand nears its object and that nears its place."""
+    """An episode's progress, from 0 to 1: the mean over the task's goals.
+
+    A goal that is met counts 1. Any other counts ``0.3 a + 0.6 b``, where ``a`` is the share of the start distance
+    that the hand has covered towards the goal's object, and ``b`` the share that the object has towards its place.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._at_start = self._distances()
 
     def now(self) -> float:
+        """The progress at the present step, or 0 after the physics blew up."""
         if self._world.is_unstable():
             return 0.0
         covered = ((self._at_start - self._distances()) / (self._at_start + 1e-6)).clip(0, 1)

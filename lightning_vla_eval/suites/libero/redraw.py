@@ -9,7 +9,7 @@ from collections.abc import Callable
 import mujoco
 import numpy as np
 
-from lightning_vla_eval.suites.libero.projection import View, cage, common, has_pixels, meets_any
+from lightning_vla_eval.suites.libero.projection import View, bounding_hull, has_pixels, intersection, overlaps_any
 from lightning_vla_eval.suites.mujoco_changes import shown_rgba
 
 #: ``draw(left_out, reflect)``: a frame without these geoms, and with or without reflections.
@@ -21,17 +21,21 @@ _LEAST_TABLE_HALF_WIDTH = 0.2
 
 
 class Redrawer:
-    """One camera's frames. It knows what LIBERO's scenes hold: no shadows, and no mirror but a box.
+    """Caches one camera's last frame, and redraws only the areas that have changed.
+
+    It relies on what LIBERO's scenes hold: no shadows, and no mirror but a box.
 
     Args:
         groups: for each geom group, whether it is drawn.
+        camera: its id.
+        size: the frame's side, in pixels.
     """
 
     def __init__(self, model: mujoco.MjModel, groups: np.ndarray, camera: int, size: int) -> None:
         self._model, self._camera = model, camera
         alpha = np.array([shown_rgba(model, geom)[3] for geom in range(model.ngeom)])
         self._geoms = geoms = np.flatnonzero(groups[model.geom_group].astype(bool) & (alpha != 0))
-        self._corners = np.stack([cage(model, geom) for geom in geoms.tolist()])
+        self._corners = np.stack([bounding_hull(model, geom) for geom in geoms.tolist()])
         boxes = geoms[(model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_BOX) & (alpha[geoms] == 1)]
         # MuJoCo makes a mirror of the first that reflects, and of no other.
         reflecting = (model.geom_matid[boxes] >= 0) & (model.mat_reflectance[model.geom_matid[boxes]] > 0)
@@ -44,31 +48,31 @@ class Redrawer:
         self._poses = np.zeros((len(geoms), 12), dtype=np.float32)
         self._areas = np.zeros((2, len(geoms), 4), dtype=int)
 
-    def forget(self) -> None:
-        """Draw the next frame whole."""
+    def invalidate(self) -> None:
+        """Drop the cached frame, so that the next is drawn whole."""
         self._setting = np.empty(0)
 
     def render(self, data: mujoco.MjData, draw: Draw) -> np.ndarray:
         """The frame, bottom row first. The next call overwrites it."""
         view = View(self._model, data, self._camera, len(self._frame))
         rotations, positions = data.geom_xmat[self._geoms], data.geom_xpos[self._geoms]
-        things = self._corners @ rotations.reshape(-1, 3, 3).transpose(0, 2, 1) + positions[:, None]
-        direct = view.areas(things)
+        hulls = self._corners @ rotations.reshape(-1, 3, 3).transpose(0, 2, 1) + positions[:, None]
+        direct = view.areas(hulls)
         if self._mirror is None:
-            glass, mirrored = np.zeros(4, dtype=int), np.zeros_like(direct)
+            mirror_area, mirrored = np.zeros(4, dtype=int), np.zeros_like(direct)
         else:
-            (glass,) = direct[self._geoms == self._mirror]
-            mirrored = common(view.reflections(things, self._mirror), glass)
+            (mirror_area,) = direct[self._geoms == self._mirror]
+            mirrored = intersection(view.reflections(hulls, self._mirror), mirror_area)
         stale = self._stale_areas(view, data, np.hstack([rotations, positions]), np.stack([direct, mirrored]))
-        for areas, reflect in ((stale, False), (common(stale, glass), True)):
+        for areas, reflect in ((stale, False), (intersection(stale, mirror_area), True)):
             if not len(areas := areas[has_pixels(areas)]):
                 continue
-            needed = meets_any(direct, areas)
+            needed = overlaps_any(direct, areas)
             for table in self._tables:
                 if view.is_filled_by_top(areas, table):
-                    needed &= meets_any(view.areas_above(things, table), areas)
+                    needed &= overlaps_any(view.areas_above(hulls, table), areas)
             if reflect:
-                needed |= meets_any(mirrored, areas)
+                needed |= overlaps_any(mirrored, areas)
             # The mirror stays, or MuJoCo would make one of the next box.
             drawn = draw(self._geoms[~needed & (self._geoms != self._mirror)], reflect)
             for left, bottom, right, top in areas.tolist():

@@ -16,8 +16,8 @@ _PLACEMENT_TRIES = 20
 
 
 @contextmanager
-def global_generator(state: np.random.RandomState) -> Iterator[None]:
-    """LIBERO draws from NumPy's global generator: lend it ``state``, and leave the caller's as it was."""
+def numpy_rng_state(state: np.random.RandomState) -> Iterator[None]:
+    """Make NumPy's global RNG, which LIBERO draws from, draw from ``state`` and advance it; then restore it."""
     before = np.random.get_state()
     np.random.set_state(state.get_state())
     try:
@@ -27,7 +27,7 @@ def global_generator(state: np.random.RandomState) -> Iterator[None]:
         np.random.set_state(before)
 
 
-class Starts:
+class StartStates:
     """The start states of one task. ``env`` is LIBERO's, and must not have been changed since it was built."""
 
     def __init__(self, env: Any, task: LiberoTask, fixture_seed: int | None) -> None:
@@ -43,17 +43,17 @@ class Starts:
         self._stream = None if fixture_seed is None else np.random.RandomState(fixture_seed)
         self._stream_before: list[Any] = []
 
-    def official(self, scene: Scene) -> None:
-        """LIBERO's ``reset()`` and ``set_init_state()``."""
+    def set_official(self, scene: Scene) -> None:
+        """Go to the scene's official init state, as LIBERO's ``reset()`` and ``set_init_state()`` do."""
         if self._stream is None or not self.fixtures:
-            self._reset(_generator(scene.rng()))
+            self._reset(_random_state(scene.rng()))
         else:
             self._reset_in_sequence(self._stream, scene.episode)
         self._env.sim.set_state_from_flattened(self._official[scene.episode])
 
-    def drawn(self, rng: np.random.Generator) -> None:
-        """A new start, made as the official ones were."""
-        self._reset(_generator(rng))
+    def set_random(self, rng: np.random.Generator) -> None:
+        """Go to a new start, drawn as the official ones were."""
+        self._reset(_random_state(rng))
         self._data.qpos[self._env.robots[0]._ref_joint_pos_indexes] += rng.normal(0, _JOINT_NOISE, 7)
 
     def _reset_in_sequence(self, stream: np.random.RandomState, episode: int) -> None:
@@ -66,7 +66,8 @@ class Starts:
         replay.set_state(self._stream_before[episode])
         self._reset(replay, builds=episode + 2)
 
-    def _reset(self, generator: np.random.RandomState, builds: int = 1) -> None:
+    def _reset(self, state: np.random.RandomState, builds: int = 1) -> None:
+        """Run LIBERO's reset on ``state``, with its samplers listed as they are after ``builds`` builds."""
         from robosuite.utils.errors import RandomizationError
 
         self._env.object_property_initializers = self._samplers * builds
@@ -75,7 +76,7 @@ class Starts:
                 self._model.body_pos[body], self._model.body_quat[body] = position, rotation
             mujoco.mj_resetData(self._model, self._data)
             try:
-                with global_generator(generator):
+                with numpy_rng_state(state):
                     self._env._reset_internal()
                 return
             except RandomizationError:
@@ -83,7 +84,7 @@ class Starts:
                     raise
 
 
-def _generator(rng: np.random.Generator) -> np.random.RandomState:
+def _random_state(rng: np.random.Generator) -> np.random.RandomState:
     return np.random.RandomState(rng.integers(2**32, size=4))
 
 

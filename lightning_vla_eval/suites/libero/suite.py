@@ -19,17 +19,20 @@ from lightning_vla_eval.suites.libero.tasks import INIT_STATES, TASKS_PER_SUITE,
 
 # A worker's peak with software GL, and what each further task that it keeps loaded adds.
 WORKER_BYTES, TASK_BYTES = 3.0e9, 1.0e9
-#: Of the free memory. The training run has yet to reach its own peak.
+#: The share of the free memory that workers may take: the training run has yet to reach its own peak.
 _MEMORY_SHARE = 0.6
 _LARGEST_IMAGE = 2048
 
 
 class Libero(Suite):
-    """LIBERO's tasks on the Franka Panda, under 11 conditions. docs/libero.md has the details.
+    """The LIBERO benchmark: 40 manipulation tasks for a Franka Panda, under 11 conditions.
+
+    It needs the ``libero`` extra and a GL backend. docs/libero.md has the details.
 
     Observations are ``observation.images.image`` (the scene), ``observation.images.image2`` (the wrist),
-    ``observation.state`` (8 values) and ``task``. An action is ``OSC_POSE``'s 7 values in [-1, 1], of which the
-    last opens the gripper at -1.
+    ``observation.state`` and ``task``. The state has 8 values: the hand's position in metres, its rotation as an
+    axis-angle vector in radians, and the two fingers' positions. An action, at 20 Hz, is ``OSC_POSE``'s 7 values in
+    [-1, 1]: three of translation, three of rotation, and the gripper's, which opens at -1.
 
     Args:
         suites: one of ``libero_spatial``, ``libero_object``, ``libero_goal`` and ``libero_10``, a list, or ``"all"``.
@@ -41,10 +44,15 @@ class Libero(Suite):
         cameras: the ones to render. Leaving out one that the policy ignores saves time.
         loaded_tasks: how many tasks a worker keeps loaded. Loading one takes seconds, and keeping it about 1 GB.
         true_state: also give ``observation.environment_state``, for the demonstrator or an oracle.
+
+    Example:
+        >>> suite = Libero("libero_object", tasks=[0, 1], image_size=128)  # doctest: +SKIP
+        >>> [task.name for task in suite.tasks]  # doctest: +SKIP
+        ['libero_object_0', 'libero_object_1']
     """
 
     envs_per_worker = 1
-    default_max_batch = 8  # a lane of the 16 workers that a machine gets at most
+    default_max_batch = 8  # double buffering: half of the 16 workers that a machine gets at most
     default_timeout = 300.0
     tasks: Sequence[LiberoTask]
 
@@ -115,6 +123,7 @@ class Libero(Suite):
 
 
 def _chosen(kind: str, given: str | Sequence[str], choices: Sequence[str]) -> list[str]:
+    """The given names, checked, and in the order of ``choices``."""
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
         check_choice(kind, name, choices)

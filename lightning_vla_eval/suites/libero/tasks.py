@@ -21,7 +21,12 @@ INIT_STATES = 50
 
 @dataclass(frozen=True)
 class LiberoTask(Task):
-    """``name`` is the suite's and the task's number, as in ``libero_goal_3``; ``title`` is LIBERO's name for it."""
+    """One of LIBERO's tasks.
+
+    Attributes:
+        name: the suite's name and the task's number, as in ``libero_goal_3``.
+        title: LIBERO's own name for it, which its files bear.
+    """
 
     suite: str = ""
     title: str = ""
@@ -33,6 +38,7 @@ class LiberoTask(Task):
 
     @property
     def bddl_file(self) -> Path:
+        """The task file, which defines the objects, their start regions and the goals."""
         return package_folder() / "bddl_files" / self.suite / f"{self.title}.bddl"
 
     def init_states(self) -> np.ndarray:
@@ -42,6 +48,7 @@ class LiberoTask(Task):
 
 @cache
 def suite_tasks(suite: str) -> tuple[LiberoTask, ...]:
+    """The ten tasks of one suite, in LIBERO's order."""
     titles = runpy.run_path(str(package_folder() / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]
     return tuple(LiberoTask(f"{suite}_{index}", suite, title) for index, title in enumerate(titles[suite]))
 

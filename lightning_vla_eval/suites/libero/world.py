@@ -7,7 +7,7 @@ from lightning_vla_eval.sim import Scene, fingerprint
 from lightning_vla_eval.suites.libero.arm import Arm
 from lightning_vla_eval.suites.libero.install import import_environments
 from lightning_vla_eval.suites.libero.protocols import LiberoProtocol
-from lightning_vla_eval.suites.libero.starts import Starts, global_generator
+from lightning_vla_eval.suites.libero.starts import StartStates, numpy_rng_state
 from lightning_vla_eval.suites.libero.tasks import LiberoTask
 from lightning_vla_eval.suites.mujoco_changes import has_blown_up
 
@@ -15,31 +15,38 @@ _DRAWS = 20
 
 
 class World:
-    """``env`` is LIBERO's environment, and ``model`` and ``data`` are MuJoCo's. ``arm`` is there after ``reset``."""
+    """One loaded task.
+
+    Attributes:
+        env: LIBERO's environment.
+        model, data: MuJoCo's.
+        goals: the task file's predicates, each a relation and the names that it relates.
+        arm: the robot's controller, from the first ``reset`` on.
+    """
 
     arm: Arm
 
     def __init__(self, task: LiberoTask, protocol: LiberoProtocol, backend: str) -> None:
         self.task, self._protocol = task, protocol
         build = import_environments(backend).ControlEnv
-        with global_generator(np.random.RandomState(0)):
+        with numpy_rng_state(np.random.RandomState(0)):
             self.env = build(str(task.bddl_file), use_camera_obs=False, has_offscreen_renderer=False).env
         self.env.visualize(dict.fromkeys(self.env._visualizations, False))  # hides the markers, as a reset does
         self.model, self.data = self.env.sim.model._model, self.env.sim.data._data
         self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)  # nothing reads the wrist's force
         self.goals: list[list[str]] = self.env.parsed_problem["goal_state"]
-        self._starts = Starts(self.env, task, protocol.fixture_seed)
+        self._starts = StartStates(self.env, task, protocol.fixture_seed)
         self._seen = mujoco.MjData(self.model)
 
     def reset(self, scene: Scene) -> None:
         """Go to the scene's start, and let the objects come to rest."""
         if scene.split == "test":
-            self._starts.official(scene)
+            self._starts.set_official(scene)
             self._settle()
             return
         rng = scene.rng()
         for _ in range(_DRAWS):
-            self._starts.drawn(rng)
+            self._starts.set_random(rng)
             self._settle()
             if not self.is_unstable() and not self.is_solved():
                 return
@@ -51,29 +58,34 @@ class World:
             self.step(np.array([0, 0, 0, 0, 0, 0, self._protocol.settling_grip]))
 
     def step(self, action: np.ndarray) -> None:
+        """Run one control step of 7 values."""
         # It lights the stove. Stock LIBERO does so after a step's frames are drawn, so that they show it a step late.
         self.env._post_process()
         self.arm.step(action)
 
     def seen(self) -> mujoco.MjData:
-        """The poses that an observation shows."""
+        """An ``MjData`` with the poses that an observation shows, which lag ``data`` as in stock LIBERO."""
         self._seen.qpos[:] = self.arm.seen_qpos
         for update in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight):
             update(self.model, self._seen)
         return self._seen
 
     def goals_met(self) -> list[bool]:
+        """Whether each of ``goals`` holds."""
         return [bool(self.env._eval_predicate(goal)) for goal in self.goals]
 
     def is_solved(self) -> bool:
+        """Whether all the goals hold."""
         return all(self.env._eval_predicate(goal) for goal in self.goals)
 
     def is_unstable(self) -> bool:
+        """Whether the physics has blown up in this episode."""
         return has_blown_up(self.data)
 
     def position(self, name: str) -> np.ndarray:
-        """Of an object, fixture or region of the task file."""
+        """The position of an object, fixture or region of the task file, in metres."""
         return np.array(self.env.object_states_dict[name].get_geom_state()["pos"])
 
     def fingerprint(self) -> str:
+        """A hash of the present state: ``qpos``, and where the fixtures stand."""
         return fingerprint(self.data.qpos, self.model.body_pos[self._starts.fixtures])

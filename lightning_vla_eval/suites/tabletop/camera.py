@@ -19,7 +19,7 @@ _NORMALS = {"normal": None} if "normal:" in mujoco.mj_multiRay.__doc__ else {}
 
 
 class Camera:
-    """Gives each pixel the colour of the geom that its ray hits. Up is +y, and right is +x.
+    """The top camera: it gives each pixel the colour of the geom that its ray hits. Up is +y, and right is +x.
 
     The table and zones are drawn once; a frame casts only the rays that pass near something that moves.
     """
@@ -62,7 +62,7 @@ class Camera:
         return frame.reshape(self._size, self._size, 3)
 
     def render_every_ray(self, data: mujoco.MjData, shift: Sequence[float] = (0.0, 0.0)) -> np.ndarray:
-        """The same frame the slow way, which also works for a camera moved by ``shift`` metres in x and y."""
+        """Render by casting every ray. It is slower, but allows a further ``shift`` of the camera, in metres."""
         return self._cast(data, self._rays, self._groups[MOVING], shift).reshape(self._size, self._size, 3)
 
     def _disc(self, radius: float) -> np.ndarray:

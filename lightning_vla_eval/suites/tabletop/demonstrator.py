@@ -4,17 +4,23 @@ import cmath
 import math
 from collections.abc import Sequence
 
+#: The room that the pusher leaves while it circles the puck, in metres.
 _CLEARANCE = 0.025
+#: How far a waypoint may lead a pusher that is on that circle, in radians.
 _LEAD = 0.9
+#: How far the habit moves the border between passing left and passing right, in radians.
 _HABIT = 0.8
 
 
 def demonstrate(true_state: Sequence[float], habit: float) -> tuple[float, float]:
-    """The action that circles to the point behind the puck and pushes from there.
+    """The scripted action, which circles to the point behind the puck and pushes from there.
 
     Args:
         true_state: ``observation.environment_state``.
         habit: its sign picks the side on which to pass, where the pusher starts ahead of the puck.
+
+    Returns:
+        The pusher's velocity in x and y, of length at most 1.
     """
     pusher, puck, goal = (complex(true_state[index], true_state[index + 1]) for index in (0, 2, 4))
     touching = true_state[6]

@@ -26,7 +26,10 @@ CLIP_SIZE = 160
 
 @cache
 def build_model(puck_radius: float, pusher_radius: float) -> mujoco.MjModel:
-    """Geoms come in the order table, zones, pusher, pucks; ``qpos`` is the pusher's two values, then each puck's 7."""
+    """The MuJoCo model for these radii, in metres.
+
+    Geoms come in the order table, zones, pusher, pucks. ``qpos`` is the pusher's two values, then each puck's seven.
+    """
     zones = "".join(
         f'<geom type="cylinder" size="{ZONE_RADIUS} 0.0002" pos="{centre.real} {centre.imag} 0" '
         'contype="0" conaffinity="0"/>'
@@ -70,7 +73,7 @@ def _camera(condition: TabletopCondition, size: int) -> Camera:
 
 
 class TabletopEnvironment(Environment):
-    """``model`` and ``data`` are MuJoCo's, from the first reset on."""
+    """The tabletop's simulator. ``model`` and ``data`` are MuJoCo's, and exist from the first reset on."""
 
     action_low = -np.ones(2)
     action_high = np.ones(2)
@@ -120,8 +123,11 @@ class TabletopEnvironment(Environment):
         return observation
 
     def true_state(self) -> np.ndarray:
-        """x and y of the pusher, the target puck and its zone; the distance at which pusher and puck touch; then x
-        and y of the red, green and blue pucks."""
+        """The 13 values of ``observation.environment_state``, in metres.
+
+        They are x and y of the pusher, the target puck and its zone; the distance at which pusher and puck touch;
+        then x and y of the red, green and blue pucks.
+        """
         touching = self._condition.puck_radius + self._condition.pusher_radius
         pucks = self._qpos[2:].reshape(3, 7)[:, :2].ravel()
         parts = self._qpos[:2], self._target, (self._goal.real, self._goal.imag, touching), pucks

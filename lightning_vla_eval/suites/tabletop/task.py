@@ -56,9 +56,17 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class TabletopCondition(Condition):
-    """The defaults are the reference. Lengths are in metres, speeds in m/s and angles in degrees.
+    """A condition of the tabletop. The defaults are the reference.
 
     Attributes:
+        wording: the training sentences, new sentence forms (``"paraphrase"``) or unseen words (``"synonym"``).
+        unseen_pair: ask for the zone that no demonstration pairs with the target puck.
+        puck_radius, pusher_radius: in metres.
+        puck_colours: RGB from 0 to 255, for the pucks called red, green and blue.
+        placement: the pucks start ``"spread"`` out, near the ``"rim"``, or ``"crowded"`` round the target.
+        camera_shift: in x and y, in metres.
+        camera_turn: about the vertical, in degrees.
+        pusher_speed: at an action of 1, in m/s.
         camera_jitter: the standard deviation of a further shift in x and in y, drawn again at every control step.
     """
 
@@ -98,6 +106,13 @@ CONDITIONS = (
 
 @dataclass(frozen=True)
 class Layout:
+    """An episode's start positions and goal.
+
+    Attributes:
+        target, zone: the goal, as indices into ``PUCKS`` and ``ZONES``.
+        template: the index of the instruction's sentence form.
+    """
+
     pucks: tuple[complex, ...]
     pusher: complex
     target: int
@@ -117,8 +132,16 @@ def draw_layout(scene: Scene, condition: TabletopCondition) -> Layout:
     return layout
 
 
+def instruction(wording: str, template: int, puck: int, zone: int) -> str:
+    """The sentence for a goal. A synonym keeps the form and renames the puck."""
+    form = (_PARAPHRASES if wording == "paraphrase" else _TRAINING)[template]
+    colour, noun = (_COLOUR_SYNONYMS[puck], "token") if wording == "synonym" else (PUCKS[puck], "puck")
+    return form.format(colour=colour, puck=noun, place=ZONES[zone], zone="zone")
+
+
 @lru_cache(maxsize=4096)  # every condition, at every evaluation, starts from it
 def _reference(scene: Scene) -> Layout:
+    """The scene's layout in the reference condition, by rejection sampling."""
     rng = scene.rng()
     target, pick, template = rng.integers((3, 3, len(_TRAINING))).tolist()
     zone = [zone for zone in range(4) if zone != UNSEEN_ZONES[target]][pick]
@@ -154,20 +177,15 @@ def _crowded(layout: Layout, rng: np.random.Generator) -> Layout:
 
 
 def _reach(point: complex) -> float:
+    """The half width of the smallest square about the table's middle that holds the point."""
     return max(abs(point.real), abs(point.imag))
 
 
 def _is_clear(layout: Layout, spacing: float) -> bool:
+    """Whether the pucks are ``spacing`` metres apart, and clear of the pusher and the zones."""
     return (
         all(abs(a - b) >= spacing for a, b in combinations(layout.pucks, 2))
         and all(abs(puck - layout.pusher) >= 0.08 for puck in layout.pucks)
         and all(abs(puck - centre) >= 0.07 for puck in layout.pucks for centre in ZONE_CENTRES)
         and abs(layout.pucks[layout.target] - ZONE_CENTRES[layout.zone]) >= 0.12
     )
-
-
-def instruction(wording: str, template: int, puck: int, zone: int) -> str:
-    """The sentence for a goal. A synonym keeps the form and renames the puck."""
-    form = (_PARAPHRASES if wording == "paraphrase" else _TRAINING)[template]
-    colour, noun = (_COLOUR_SYNONYMS[puck], "token") if wording == "synonym" else (PUCKS[puck], "puck")
-    return form.format(colour=colour, puck=noun, place=ZONES[zone], zone="zone")
