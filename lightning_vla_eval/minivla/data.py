@@ -16,7 +16,7 @@ from lightning_vla_eval.sim.simulator import Job, Observed, Simulator, play_epis
 from lightning_vla_eval.suites.tabletop import Tabletop
 from lightning_vla_eval.suites.tabletop.demonstrator import demonstrate
 
-# None of the splits that are evaluated on.
+# A split of its own, so that no evaluation plays a demonstration's scene.
 _SPLIT = "demonstrations"
 _ACTION_NOISE = 0.3
 MAX_DEMONSTRATIONS = 20_000
@@ -43,7 +43,7 @@ def record(episodes: Iterable[int], seed: int) -> Iterator[Demonstration]:
 
 
 def _record(simulator: Simulator, scene: Scene) -> Demonstration | None:
-    """A noisy action runs and the clean one is kept as the label, which shows how to recover from a drift."""
+    """Play one episode. A noisy action runs and the clean one is the label, which teaches recovery."""
     rng, steps = scene.rng("demonstrator"), []
     habit = rng.uniform(-1, 1)
 
@@ -61,7 +61,7 @@ def _record(simulator: Simulator, scene: Scene) -> Demonstration | None:
 
 
 class Chunks:
-    """Each step's observation, with the actions from there on. Past an episode's end the last one is padding."""
+    """Each step's observation, with the next ``chunk`` actions. Past an episode's end, its last action pads them."""
 
     def __init__(self, demonstrations: Sequence[Demonstration], chunk: int, true_state: bool = False) -> None:
         def column(name: str) -> torch.Tensor:
@@ -82,19 +82,30 @@ class Chunks:
             self._columns["observation.environment_state"] = column("true_states")
 
     def batch(self, indices: Sequence[int]) -> dict[str, Any]:
+        """The steps at ``indices``, as one batch in LeRobot's keys."""
         rows = torch.tensor(indices)
         batch: dict[str, Any] = {key: values.index_select(0, rows) for key, values in self._columns.items()}
         batch["observation.images.top"] = batch["observation.images.top"].float().div_(255)
         return batch | {"task": [self._tasks[index] for index in indices]}
 
     def loader(self, batch_size: int, shuffle: bool = False) -> DataLoader:
-        """Gathers each batch in one go, which is several times faster than item by item."""
+        """A loader that gathers each batch in one go, which is several times faster than item by item."""
         indices: Any = range(len(self._tasks))
         return DataLoader(indices, batch_size, shuffle, collate_fn=self.batch)
 
 
 class TabletopData(LightningDataModule):
-    """Records demonstrations on the tabletop, and holds out whole episodes.
+    """A data module of scripted demonstrations on the tabletop, which holds out whole episodes for validation.
+
+    It records the episodes in memory when a loader is first asked for, and keeps the successful ones. A batch has
+    LeRobot's keys:
+
+    - ``observation.images.top``: ``(B, 3, 64, 64)``, from 0 to 1.
+    - ``observation.state``: ``(B, 2)``, the pusher's x and y in metres.
+    - ``task``: ``B`` instructions.
+    - ``action``: ``(B, chunk, 2)``, the pusher's velocities, from -1 to 1.
+    - ``action_is_pad``: ``(B, chunk)``, True past the episode's end.
+    - ``episode_index``: ``(B,)``.
 
     Args:
         demonstrations: episodes to train on.
@@ -103,6 +114,11 @@ class TabletopData(LightningDataModule):
         chunk: actions in a chunk.
         true_state: also give ``observation.environment_state``.
         seed: picks the layouts.
+
+    Example:
+        >>> data = TabletopData(demonstrations=2, held_out=1, batch_size=4)
+        >>> next(iter(data.val_dataloader()))["action"].shape
+        torch.Size([4, 8, 2])
     """
 
     def __init__(
@@ -124,9 +140,11 @@ class TabletopData(LightningDataModule):
         self._recorded: dict[str, Chunks] = {}
 
     def train_dataloader(self) -> DataLoader:
+        """The training episodes' steps, shuffled."""
         return self._chunks("training").loader(self._batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
+        """The held-out episodes' steps, in order."""
         return self._chunks("held_out").loader(self._batch_size)
 
     def _chunks(self, part: str) -> Chunks:

@@ -18,6 +18,7 @@ _CHANNELS, _WIDTH = 8, 32
 
 @lru_cache(maxsize=4096)
 def _counts(sentence: str) -> Tensor:
+    """How often each word of the vocabulary stands in the sentence."""
     words = sentence.lower().split()
     with torch.inference_mode(False):  # the cache also serves training
         return torch.tensor([words.count(word) for word in VOCABULARY], dtype=torch.float32)
@@ -31,6 +32,7 @@ class WordEncoder(nn.Module):
         self.embed = nn.Linear(len(VOCABULARY), width)
 
     def forward(self, sentences: Sequence[str]) -> Tensor:
+        """``(B, width)``, for ``B`` sentences."""
         return self.embed(torch.stack([_counts(sentence) for sentence in sentences]).to(self.embed.weight))
 
 
@@ -71,8 +73,8 @@ class KeypointEncoder(nn.Module):
 class PatchEncoder(nn.Module):
     """A transformer layer on 8 x 8 patches, read out by attention with queries from the instruction.
 
-    Each patch votes for a point: its own centre plus a learnt offset. With values learnt from nothing, the attention
-    does not find the pucks within this training budget.
+    The attention's values are points: each patch's centre plus a learnt offset. With freely learnt values, it does not
+    find the pucks within this training budget.
     """
 
     centres: Tensor

@@ -19,7 +19,11 @@ _ENCODERS = {"keypoint": KeypointEncoder, "patch": PatchEncoder, "oracle": Oracl
 
 
 class MiniVLA(LightningModule):
-    """The reference model. It has no validation loop: the callback lends one.
+    """The reference model for the tabletop: a small vision-language-action policy with a flow-matching head.
+
+    It finds points in the image with queries from the instruction's word counts, and an MLP ``v`` turns them into the
+    velocity of a chunk. The loss is ``mean((v(x_t, t) - (action - noise))^2)``, at ``x_t = (1 - t) noise + t action``
+    and a uniform ``t``. It has no ``validation_step``: ``VLAEvalCallback`` supplies a dummy validation loop.
 
     Args:
         chunk: actions in a chunk.
@@ -27,6 +31,16 @@ class MiniVLA(LightningModule):
         learning_rate: the peak of a one-cycle schedule over the Trainer's steps.
         encoder: ``"keypoint"`` (a spatial softmax), ``"patch"`` (a small transformer on patches) or ``"oracle"``
             (the pucks' true positions, which needs ``true_state=True`` on the data and the suite).
+
+    Example:
+        >>> observation = {
+        ...     "observation.images.top": torch.rand(1, 3, 64, 64),
+        ...     "observation.state": torch.zeros(1, 2),
+        ...     "task": ["push the red puck to the upper zone"],
+        ... }
+        >>> policy = MiniVLA().configure_eval_policy()
+        >>> policy.sample_chunks(policy.encode(observation), num_samples=3).shape
+        torch.Size([1, 3, 8, 2])
     """
 
     def __init__(
@@ -51,6 +65,7 @@ class MiniVLA(LightningModule):
         self.head = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, chunk * _ACTION_SIZE))
 
     def encode(self, observation: Mapping[str, Any]) -> Tensor:
+        """The context ``(B, width)`` of a batch of observations in :class:`TabletopData`'s keys."""
         text = self.words(observation["task"])
         pusher = observation["observation.state"] / TABLE_HALF_WIDTH
         points = self.vision(observation, text)
@@ -61,13 +76,16 @@ class MiniVLA(LightningModule):
         )
 
     def velocity(self, context: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """The flow's velocity at chunks ``x`` of shape ``(B, chunk, 2)`` and times ``t`` of shape ``(B,)``."""
         return self.head(context + self.flow_input(torch.cat([x.flatten(1), 4 * t[:, None] - 2], dim=1))).view_as(x)
 
     def configure_eval_policy(self) -> FlowPolicy:
+        """This model as the policy that the callback and the commands evaluate."""
         shape = self._chunk, _ACTION_SIZE
         return FlowPolicy(self.velocity, encode=self.encode, noise_shape=shape, convention="noise_at_zero")
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
+        """The flow-matching loss of one batch."""
         actions = batch["action"]
         noise, t = torch.randn_like(actions), torch.rand_like(actions[:, 0, 0])
         x = noise + t[:, None, None] * (actions - noise)
@@ -76,6 +94,7 @@ class MiniVLA(LightningModule):
         return loss
 
     def configure_optimizers(self) -> Any:
+        """AdamW, on a one-cycle schedule."""
         optimizer = torch.optim.AdamW(self.parameters(), self._learning_rate, foreach=True)
         steps = max(int(self.trainer.estimated_stepping_batches), 20)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self._learning_rate, steps, pct_start=0.1)

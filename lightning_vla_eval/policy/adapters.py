@@ -15,7 +15,10 @@ ActionMap = Callable[[Tensor, Any], Tensor]
 
 
 class HeadAdapter(ABC):
-    """A policy made of an optional encoder and a head that draws one chunk for each row of its context."""
+    """The base of :class:`FlowPolicy` and :class:`SamplerPolicy`, which document its arguments.
+
+    It is a policy made of an optional encoder, and a head that draws one chunk for each row of the encoder's output.
+    """
 
     def __init__(
         self,
@@ -39,13 +42,24 @@ class HeadAdapter(ABC):
         self._dtypes: dict[torch.dtype | None, torch.dtype | None] = {}
 
     def networks(self) -> list[nn.Module]:
+        """The modules behind the head and the encoder."""
         return self._networks
 
     def encode(self, observation: Any) -> Any:
+        """Run the encoder once on a batch of observations. Without one, the context is the observation."""
         return observation if self._encode is None else self._encode(observation)
 
     def sample_chunks(self, context: Any, num_samples: int, noise: Tensor | None = None) -> Tensor:
-        """Draw ``(B, S, H, A)``. ``noise`` is ``(B, S, *noise_shape)``, and is drawn afresh where it is left out."""
+        """Draw chunks of actions.
+
+        Args:
+            context: what :meth:`encode` returned for ``B`` observations.
+            num_samples: ``S``, the draws for each observation.
+            noise: ``(B, S, *noise_shape)``; by default drawn from torch's global RNG.
+
+        Returns:
+            ``(B, S, H, A)``: chunks of ``H`` steps of ``A`` values.
+        """
         check_count("num_samples", num_samples)
         noise = self._checked_noise(context, num_samples, noise)
         rows = row_count(context) if self._fold and num_samples > 1 else None
@@ -67,7 +81,7 @@ class HeadAdapter(ABC):
         """One chunk for each row."""
 
     def _input_dtype(self) -> torch.dtype:
-        # Looking at every weight takes long, so the first tells whether the model has been cast since.
+        # Cached, as reading every weight is slow. The first weight's type shows whether the model has been cast.
         first = None if self._first_weight is None else self._first_weight.dtype
         if first not in self._dtypes:
             self._dtypes[first] = dtype_of(self._networks)
@@ -91,14 +105,19 @@ class HeadAdapter(ABC):
 
 
 class FlowPolicy(HeadAdapter):
-    """Samples by Euler steps along a velocity field, and gives the terms of its velocity loss.
+    """A :class:`Policy` for a flow-matching head: it integrates a velocity field from noise to a chunk of actions.
+
+    Sampling starts from ``x = noise`` and takes ``steps`` Euler steps, ``x <- x + dt * velocity(context, x, t)``, with
+    ``dt = 1 / steps`` from ``t = 0`` under ``"noise_at_zero"``, and ``dt = -1 / steps`` from ``t = 1`` under
+    ``"noise_at_one"``. The policy also gives the terms of the velocity loss, through :meth:`velocities`.
 
     Args:
         velocity: ``velocity(context, x, t)``, with ``x`` of shape ``(N, *noise_shape)`` and ``t`` of shape ``(N,)``.
-        noise_shape: one chunk's shape in the model's space.
+            It returns a tensor of ``x``'s shape.
+        noise_shape: one chunk's shape in the model's space, usually ``(H, A)``: ``H`` steps of ``A`` values.
         convention: ``"noise_at_zero"``: ``x_t = (1 - t) noise + t action``, and the target is ``action - noise``.
             ``"noise_at_one"`` (pi0, SmolVLA): ``x_t = t noise + (1 - t) action``, and the target is ``noise - action``.
-        encode: the work that all samples share. Without it, the context is the observation.
+        encode: ``encode(observation) -> context``, run once for all samples. By default the identity.
         steps: the number of Euler steps.
         time_quantile: maps uniform draws to the training distribution of ``t`` (its inverse CDF).
             Beta(1.5, 1) is ``lambda u: u ** (1 / 1.5)``.
@@ -144,10 +163,18 @@ class FlowPolicy(HeadAdapter):
     def velocities(
         self, context: Any, actions: Tensor, noise: Tensor, quantile: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The arguments of ``VelocityLoss.update``: predicted velocity, target velocity and mask.
+        """Predict the velocity at one point on each path between noise and a demonstrated chunk.
 
-        ``noise`` is ``(B, *noise_shape)``, ``quantile`` is ``(B,)`` in [0, 1), and ``mask`` has the actions' shape.
-        Dimensions that ``to_model`` adds as zeros are left out.
+        Args:
+            context: what :meth:`encode` returned for ``B`` observations.
+            actions: the demonstrated chunks, ``(B, H, A)``.
+            noise: ``(B, *noise_shape)``.
+            quantile: ``(B,)`` in [0, 1). ``time_quantile`` maps it to ``t``.
+            mask: of the actions' shape, and True where an action counts.
+
+        Returns:
+            The arguments of ``VelocityLoss.update``: predicted velocity, target velocity and mask. Dimensions that
+            ``to_model`` adds as zeros are left out.
         """
         known = actions if mask is None else _fill_masked(actions, mask)
         clean = known if self._to_model is None else self._to_model(known, context)
@@ -191,18 +218,19 @@ class FlowPolicy(HeadAdapter):
 
 
 class SamplerPolicy(HeadAdapter):
-    """Wraps a diffusion, token or regression head, or a model's own sampler.
+    """A :class:`Policy` for any function that draws a chunk of actions: a diffusion, token or regression head.
 
     Args:
-        sample: ``sample(context) -> (N, H, A)``, or ``sample(context, noise)`` where ``noise_shape`` is given.
-        encode: the work that all samples share. Without it, the context is the observation.
-        noise_shape: one draw's shape. Explicit noise makes a draw independent of its batch.
+        sample: ``sample(context)``, or ``sample(context, noise)`` where ``noise_shape`` is given. For a context of
+            ``N`` rows it returns ``(N, H, A)``: one chunk of ``H`` steps of ``A`` values each, in the env's units.
+        encode: ``encode(observation) -> context``, run once for all samples. By default the identity.
+        noise_shape: the shape of one draw's standard normal noise. Explicit noise makes a draw independent of its
+            batch.
         history: how many consecutive control steps an observation holds.
-        fold: draw all samples in one call, on repeated rows, where the context is plain tensors with a leading batch
-            dimension. Any other context gets one call for each sample.
+        fold: fold the samples into the batch dimension, and so draw them all in one call. That needs a context of
+            plain tensors with a leading batch dimension: any other gets one call for each sample.
 
     Example:
-        >>> import torch
         >>> policy = SamplerPolicy(lambda context, noise: context[:, None] + noise, noise_shape=(8, 2))
         >>> policy.sample_chunks(policy.encode(torch.zeros(5, 2)), num_samples=3).shape
         torch.Size([5, 3, 8, 2])
@@ -227,6 +255,7 @@ class SamplerPolicy(HeadAdapter):
 
 
 def _is_zero_padded(values: Tensor, shape: torch.Size) -> bool:
+    """Whether ``values`` is a tensor of ``shape`` with zeros appended."""
     if values.ndim != len(shape) or any(size > whole for size, whole in zip(shape, values.shape, strict=True)):
         return False
     return bool(values.count_nonzero() == values[tuple(map(slice, shape))].count_nonzero())

@@ -59,15 +59,17 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """A batch of the same types with ``function`` applied to each tensor."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch)
 
 
 def _is_column(leaf: Any) -> bool:
+    """Whether a leaf has an entry for each row: a tensor with a first dimension, or a list of strings."""
     return leaf.ndim > 0 if isinstance(leaf, Tensor) else is_text_column(leaf)
 
 
 def row_count(batch: Any) -> int | None:
-    """The number of rows, where the batch is plainly made of rows. A cache or any other opaque object gives None."""
+    """The batch size, or None where it is unclear: the leaves disagree, or one is opaque, such as a cache."""
     sizes = set()
     for path, leaf in leaves(batch):
         if _is_column(leaf):
@@ -91,7 +93,7 @@ def take_rows(batch: Any, rows: list[int]) -> Any:
 
 
 def repeat_rows(batch: Any, times: int) -> Any:
-    """Each row of a batch that has a ``row_count``, ``times`` times running."""
+    """``repeat_interleave`` along the rows of a batch that has a ``row_count``."""
 
     def repeat_leaf(leaf: Any) -> Any:
         if not _is_column(leaf):

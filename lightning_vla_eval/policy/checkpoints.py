@@ -1,4 +1,4 @@
-"""Reads checkpoints safely, and says when their scores are not their own."""
+"""Loads checkpoints safely, and warns where one does not hold the weights that were scored."""
 
 import os
 import warnings
@@ -12,10 +12,15 @@ import torch
 OTHER_WEIGHTS_SCORED = "lightning_vla_eval_scored_other_weights"
 
 
-def load_checkpoint(path: str | os.PathLike[str], glance: bool = False) -> dict[str, Any]:
-    """Load onto the CPU, without running any code from the file. A ``glance`` reads only the tensors that are used."""
-    checkpoint = torch.load(str(path), map_location="cpu", weights_only=True, mmap=glance and zipfile.is_zipfile(path))
-    if not glance:
+def load_checkpoint(path: str | os.PathLike[str], lazy: bool = False) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU, without running any code from the file.
+
+    Args:
+        path: the file.
+        lazy: memory-map it, so that only the tensors that are used are read, and do not warn about its weights.
+    """
+    checkpoint = torch.load(str(path), map_location="cpu", weights_only=True, mmap=lazy and zipfile.is_zipfile(path))
+    if not lazy:
         warn_if_marked(checkpoint, path)
     return checkpoint
 

@@ -13,7 +13,11 @@ from lightning_vla_eval._arguments import InputError
 
 @runtime_checkable
 class Policy(Protocol):
-    """Turns a batch of observations into chunks of actions.
+    """The interface that the evaluations need of a model: from a batch of observations to sampled chunks of actions.
+
+    Any object with ``history``, ``encode`` and ``sample_chunks`` is one, and :class:`FlowPolicy` and
+    :class:`SamplerPolicy` make one from a function. In shapes, ``B`` counts observations, ``S`` samples, ``H`` the
+    steps of a chunk and ``A`` the values of an action.
 
     The evaluations also use these members where a policy has them:
 
@@ -25,16 +29,37 @@ class Policy(Protocol):
       against, where demonstrations start before now or run on past the chunk.
     - ``read_inputs(observation)``: what the policy makes of an observation, where it takes several formats. Held-out
       and rollout observations are then compared in that form.
+
+    Example:
+        >>> class StandStill:
+        ...     history = 1
+        ...
+        ...     def encode(self, observation):
+        ...         return observation["observation.state"]
+        ...
+        ...     def sample_chunks(self, context, num_samples, noise=None):
+        ...         return context.new_zeros(len(context), num_samples, 8, 2)
+        >>> isinstance(StandStill(), Policy)
+        True
     """
 
     #: How many consecutive control steps an observation holds.
     history: int
 
     def encode(self, observation: Any) -> Any:
-        """Do the work that all samples share, once a batch. The result is opaque to the caller."""
+        """Do the work that all samples share, such as a backbone's pass. Only this policy reads the result."""
 
     def sample_chunks(self, context: Any, num_samples: int, noise: Tensor | None = None) -> Tensor:
-        """Independent draws ``(B, S, H, A)`` in the environment's units. ``noise`` is ``(B, S, *noise_shape)``."""
+        """Draw chunks of actions, independently of each other.
+
+        Args:
+            context: what :meth:`encode` returned.
+            num_samples: ``S``.
+            noise: ``(B, S, *noise_shape)``, standard normal. Only a policy that has a ``noise_shape`` is given any.
+
+        Returns:
+            ``(B, S, H, A)``, in the environment's units.
+        """
 
 
 def check_policy(policy: object) -> None:
@@ -55,7 +80,7 @@ def check_chunks(chunks: object, batch: int, num_samples: int) -> Tensor:
 
 
 def networks_behind(*functions: object) -> list[nn.Module]:
-    """The modules that these callables are, are methods of, or name in their bodies."""
+    """The modules that these callables use: themselves, a method's owner, a partial's arguments or a closure's."""
     candidates: list[object] = []
     for function in functions:
         if isinstance(function, functools.partial):
@@ -78,6 +103,7 @@ def networks_of(policy: object) -> list[nn.Module]:
 
 
 def device_of(networks: Iterable[nn.Module]) -> torch.device:
+    """The device of the first weight, or the CPU where there is none."""
     return next((weight.device for network in networks for weight in network.parameters()), torch.device("cpu"))
 
 

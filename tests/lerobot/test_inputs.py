@@ -29,7 +29,7 @@ def without(batch, name):
     return {key: value for key, value in batch.items() if not key.startswith(name)}
 
 
-def test_a_data_sets_bytes_and_a_rollouts_floats_give_the_same_chunks_and_stay_as_they_were(smolvla):
+def test_a_datasets_bytes_and_a_rollouts_floats_give_the_same_chunks_and_stay_as_they_were(smolvla):
     ours, batch = LeRobotPolicy(*smolvla), raw_batch(smolvla[0].config)
     rollout = {key: batch[key][:, 0] / 255 for key in (SIDE, WRIST)} | {STATE: batch[STATE][:, 0]}
     assert torch.equal(draw(ours, batch), draw(ours, rollout | {"task": tuple(batch["task"])}))

@@ -19,19 +19,30 @@ from lightning_vla_eval.policy.protocol import device_of, dtype_of
 
 @dataclass(frozen=True)
 class _Context:
+    """An encoded batch of ``rows`` observations, with the processors that hold its state."""
+
     encoded: Any
     processors: Processors
     rows: int
 
 
 class LeRobotPolicy:
-    """Takes a LeRobot dataset's raw batches, and gives actions in its units. docs/lerobot.md has the details.
+    """A :class:`Policy` made of a LeRobot policy and its two processors. It needs the ``lerobot`` extra.
+
+    It takes a LeRobot dataset's raw batches, or a rollout's observations, and gives actions in the dataset's units. For
+    SmolVLA, pi0 and pi05 it gives the velocity loss too. docs/lerobot.md has the details.
 
     Args:
         policy: a LeRobot policy, or a module that wraps one.
         preprocessor, postprocessor: from ``make_pre_post_processors``, as used in training.
         absent_cameras: cameras in the config that the policy was trained without. Any other must be in each batch.
         max_rows: how many chunks are drawn in one call, at most, unless the batch alone has more. It bounds memory.
+
+    Example:
+        >>> pre, post = make_pre_post_processors(model.config, dataset_stats=metadata.stats)  # doctest: +SKIP
+        >>> policy = LeRobotPolicy(model, pre, post)  # doctest: +SKIP
+        >>> policy.sample_chunks(policy.encode(batch), num_samples=8).shape  # (B, S, H, A)  # doctest: +SKIP
+        torch.Size([32, 8, 50, 7])
     """
 
     def __init__(
@@ -54,9 +65,11 @@ class LeRobotPolicy:
             self.velocities = self._velocities
 
     def networks(self) -> list[nn.Module]:
+        """The LeRobot policy, which is the one module behind this adapter."""
         return [self._policy]
 
     def reset(self) -> None:
+        """Empty the LeRobot policy's queues, and check the images' range again at the next batch."""
         self._policy.reset()
         self._inputs.checked.clear()
 
@@ -65,6 +78,7 @@ class LeRobotPolicy:
         return self._inputs.read(observation)
 
     def encode(self, observation: Mapping[str, Any]) -> _Context:
+        """Preprocess a raw batch, and run the part of the model that all samples share."""
         features, networks = self.read_inputs(observation), self.networks()
         batch = {**observation, **features, **self._inputs.padding(observation)}
         batch.pop("action", None)
@@ -76,7 +90,7 @@ class LeRobotPolicy:
         return _Context(self._head.encode(processed), processors, len(next(iter(features.values()))))
 
     def sample_chunks(self, context: _Context, num_samples: int, noise: Tensor | None = None) -> Tensor:
-        """Draw ``(B, S, H, A)``, starting now. ``noise`` is ``(B, S, *noise_shape)``."""
+        """Draw ``(B, S, H, A)`` chunks that start at the present step. ``noise`` is ``(B, S, *noise_shape)``."""
         check_count("num_samples", num_samples)
         if noise is not None and noise.shape[:2] != (context.rows, num_samples):
             raise InputError(f"Expected noise of shape ({context.rows}, {num_samples}, ...), got {tuple(noise.shape)}.")

@@ -21,20 +21,23 @@ _CAMERAS = "observation.images"
 
 
 def head_for(policy: Any) -> HeadAdapter:
-    """By exact class: a subclass may sample in another way, so it goes through its public sampler."""
+    """The adapter that samples a LeRobot policy.
+
+    It goes by the exact class. A subclass may sample in another way, so it gets ``predict_action_chunk``.
+    """
     kind = type(policy)
     make = _HEADS.get(kind.__name__) if kind.__module__.startswith("lerobot.") else None
-    return make(policy) if make else SamplerPolicy(partial(_predict, policy), fold=False)
+    return make(policy) if make else SamplerPolicy(partial(_predict_chunk, policy), fold=False)
 
 
 def _act_head(policy: Any) -> SamplerPolicy:
     """ACT draws nothing at inference, so its one chunk is every sample."""
-    return SamplerPolicy(lambda chunks: chunks, encode=partial(_predict, policy))
+    return SamplerPolicy(lambda chunks: chunks, encode=partial(_predict_chunk, policy))
 
 
 def _tdmpc_head(policy: Any) -> SamplerPolicy:
     """TD-MPC's plan has time first."""
-    return SamplerPolicy(lambda batch: _predict(policy, batch).transpose(0, 1), fold=False)
+    return SamplerPolicy(lambda batch: _predict_chunk(policy, batch).transpose(0, 1), fold=False)
 
 
 def _diffusion_head(policy: Any) -> SamplerPolicy:
@@ -51,8 +54,8 @@ def _diffusion_head(policy: Any) -> SamplerPolicy:
     return SamplerPolicy(sample, encode=encode, noise_shape=(config.horizon, *config.action_feature.shape))
 
 
-def _predict(policy: Any, batch: Batch) -> Tensor:
-    """One call of the public sampler, which may change its batch, and may read its queues in place of it."""
+def _predict_chunk(policy: Any, batch: Batch) -> Tensor:
+    """Call ``predict_action_chunk`` on a copy of the batch, and fill the queues that it may read instead."""
     batch = map_tensors(torch.clone, batch)
     policy.reset()
     queues = getattr(policy, "_queues", None) or {}
@@ -101,6 +104,7 @@ def _pi_head(policy: Any, encode: Callable[[Any, Batch], Batch]) -> FlowPolicy:
 def _flow_head(
     policy: Any, encode: Callable[[Any, Batch], Batch], steps: int, time_quantile: Callable[[Tensor], Tensor]
 ) -> FlowPolicy:
+    """A ``FlowPolicy`` on the policy's ``denoise_step``, in its padded action space."""
     config = policy.config
     is_aloha = getattr(config, "adapt_to_pi_aloha", False)
 
@@ -124,6 +128,7 @@ def _flow_head(
 
 
 def _beta_quantile(quantile: Tensor, alpha: float, beta: float, scale: float, offset: float) -> Tensor:
+    """The inverse CDF of the training time, ``Beta(alpha, beta) * scale + offset``."""
     if beta == 1:  # LeRobot's default, for which the host need not wait for the device
         return quantile ** (1 / alpha) * scale + offset
     from scipy.special import betaincinv
@@ -163,7 +168,7 @@ def _attention(present: Tensor, blocks: Tensor) -> Tensor:
 
 
 def _prefix(backbone: Any, tokens: Tensor, present: Tensor, attention: Tensor) -> Batch:
-    """Arguments of ``denoise_step``, with the cache as plain tensors, so that samples can be folded into its rows."""
+    """Run the backbone, for ``denoise_step``'s arguments. The cache is plain tensors, so that its rows can repeat."""
     _, cache = backbone.forward(
         attention_mask=attention, position_ids=present.cumsum(dim=1) - 1, inputs_embeds=[tokens, None], use_cache=True
     )

@@ -14,10 +14,12 @@ _PIXEL_SLACK = 0.3
 
 
 class Inputs:
-    """The features that a policy reads, by their names in raw batches.
+    """Reads the features that a policy needs out of raw batches.
 
     Args:
-        renamed: the preprocessor's map from those names to the policy's.
+        config: the LeRobot policy's.
+        renamed: the preprocessor's map from the batches' names to the policy's.
+        absent_cameras: cameras in the config that the batches lack.
     """
 
     def __init__(self, config: Any, renamed: Mapping[str, str], absent_cameras: Collection[str]) -> None:
@@ -42,8 +44,8 @@ class Inputs:
         features = {}
         for key in self._times:
             name = self._name_in(batch, key)
-            values = self._at_times(key, name, batch[name], is_from_data_set=f"{name}_is_pad" in batch)
-            features[name] = self._pixels(name, values) if key in self._cameras else widened(values)
+            values = self._at_times(key, name, batch[name], is_from_dataset=f"{name}_is_pad" in batch)
+            features[name] = self._pixels(name, values) if key in self._cameras else at_least_float32(values)
         return features
 
     def padding(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -67,7 +69,7 @@ class Inputs:
         if images.shape[-3] == 3 and (images.is_cpu or name not in self.checked):  # one channel is depth, in metres
             _check_range(name, images)
             self.checked.add(name)
-        return widened(images)
+        return at_least_float32(images)
 
     def _name_in(self, batch: Mapping[str, Any], key: str) -> str:
         raw = self._raw_names.get(key, key)
@@ -83,12 +85,12 @@ class Inputs:
             f"rename_map, or with Rollouts(prepare=...).{otherwise}"
         )
 
-    def _at_times(self, key: str, name: str, values: Tensor, is_from_data_set: bool) -> Tensor:
+    def _at_times(self, key: str, name: str, values: Tensor, is_from_dataset: bool) -> Tensor:
         times, past = self._times[key], _past(self._times[key])
         steps = values.shape[1] if values.ndim == self._ranks[key] + 1 else None
         if values.ndim == self._ranks[key] and len(past) == 1:
             return values
-        if steps == self.history and not (is_from_data_set and steps == len(times)):
+        if steps == self.history and not (is_from_dataset and steps == len(times)):
             chosen = values[:, [time - 1 for time in past]]
         elif steps == len(times):
             chosen = values[:, : len(past)]  # a world model's data also holds the future
@@ -101,6 +103,7 @@ class Inputs:
 
 
 def _times_of(config: Any, key: str) -> Sequence[int]:
+    """The control steps, from now, at which the policy reads a feature."""
     kind = "image" if key in config.image_features else "state" if key == STATE else None
     own = getattr(config, f"{kind}_observation_delta_indices", None) if kind else None
     return own or config.observation_delta_indices or [0]
@@ -130,8 +133,8 @@ def _check_raw(batch: Any) -> None:
         )
 
 
-def widened(values: Tensor) -> Tensor:
-    """At least float32: the processors would cast their statistics to half precision too."""
+def at_least_float32(values: Tensor) -> Tensor:
+    """Cast half precision to float32, as the processors would cast their statistics to the values' type."""
     return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.policy.lerobot.inputs import widened
+from lightning_vla_eval.policy.lerobot.inputs import at_least_float32
 
 
 def check_processors(preprocessor: Any, postprocessor: Any) -> None:
+    """Refuse anything but LeRobot's preprocessor and postprocessor, in that order."""
     from lerobot.processor import DataProcessorPipeline, UnnormalizerProcessorStep
 
     for name, pipeline in (("preprocessor", preprocessor), ("postprocessor", postprocessor)):
@@ -26,6 +27,7 @@ def check_processors(preprocessor: Any, postprocessor: Any) -> None:
 
 
 def rename_map(preprocessor: Any) -> dict[str, str]:
+    """The preprocessor's map from a raw batch's names to the policy's."""
     return {raw: name for step in preprocessor.steps for raw, name in getattr(step, "rename_map", {}).items()}
 
 
@@ -50,15 +52,17 @@ class Processors:
         self._batch = batch
 
     def observation(self) -> dict[str, Any]:
+        """The preprocessed batch."""
         # An action of None would count as given where a policy asks `"action" in batch`.
         return {key: value for key, value in self._preprocess({}).items() if value is not None}
 
     def to_model(self, actions: Tensor) -> Tensor:
-        return self._preprocess({"action": widened(actions)})["action"]
+        """Map ``(B, H, A)`` actions in the dataset's units to the model's space."""
+        return self._preprocess({"action": at_least_float32(actions)})["action"]
 
     def from_model(self, samples: Tensor) -> Tensor:
-        """``(B, S, H, A)``, a sample at a time: LeRobot's steps would broadcast a fourth dimension wrongly."""
-        return torch.stack([self._post(chunks) for chunks in widened(samples).unbind(dim=1)], dim=1)
+        """Map ``(B, S, H, A)`` back, a sample at a time: LeRobot's steps would broadcast four dimensions wrongly."""
+        return torch.stack([self._post(chunks) for chunks in at_least_float32(samples).unbind(dim=1)], dim=1)
 
     def _preprocess(self, more: dict[str, Tensor]) -> dict[str, Any]:
         self._pre.reset()
