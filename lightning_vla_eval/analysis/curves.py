@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import kendalltau, spearmanr
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Seed, SuccessCounts, count_successes, in_order
+from lightning_vla_eval.analysis.success import Seed, SuccessCounts, count_successes, sorted_seeds
 from lightning_vla_eval.records import HeldOutScores
 from lightning_vla_eval.records.types import Evaluation, comparable
 
@@ -30,7 +30,7 @@ _TREND_LEVEL = 0.01
 
 @dataclass(frozen=True)
 class Agreement:
-    """For a metric where lower is better.
+    """How well a held-out metric, for which lower is better, ranks checkpoints by their success rate.
 
     Attributes:
         rank_correlation: Spearman's, signed so that 1 is full agreement. None where either side is constant.
@@ -48,13 +48,14 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Curves:
-    """One run of one callback, on one validation loader.
+    """The held-out metrics and success rates over the steps of one run, for one callback and validation loader.
 
     Attributes:
         label: tells it from the report's other curves.
         scores: for each metric, a value at each of ``steps``, or NaN.
         success: the reference condition's row at those of the steps that have one, all under one protocol.
         agreements: for each metric, over the steps of ``success``. Empty where those are too few.
+        contraction: the warning of :func:`contraction`, if there is one.
     """
 
     label: str
@@ -102,11 +103,12 @@ def run_curves(scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation
         is_ambiguous = list(seeds.values()).count(seeds[run]) > 1
         label = ", ".join(filter(None, (f"seed {seeds[run]}", f"run {run}" if is_ambiguous else "", name, loader)))
         found.append(_curves(label, history, played[run, name], reference))
-    order = in_order(set(seeds.values()))
+    order = sorted_seeds(set(seeds.values()))
     return sorted(found, key=lambda curves: (order.index(curves.seed), curves.label))
 
 
 def _by_loader(record: HeldOutScores) -> dict[str, HeldOutScores]:
+    """Split a record by validation loader, and drop the loader's name from its keys."""
     parts: dict[str, HeldOutScores] = {}
     for key, score in record.scores.items():
         metric, _, loader = key.removeprefix("val/").partition("/")
@@ -142,10 +144,11 @@ def _success(evaluations: Sequence[Evaluation], steps: set[int], reference: str)
 
 
 def contraction(history: Sequence[HeldOutScores]) -> str | None:
-    """Say so where action MSE is still falling while the energy score rises and the spread shrinks.
+    """A warning where a policy's samples are collapsing towards their mean, or else None.
 
-    ``history`` is one run's. Since the lowest energy score, over five passes or more, each of the three curves must
-    show a steady trend that is large beside its own jitter.
+    That is where action MSE is still falling while the energy score rises and the spread shrinks. ``history`` is one
+    run's. Since the lowest energy score, over five passes or more, each of the three curves must show a steady trend
+    that is large beside its own jitter.
     """
     ordered = sorted(history, key=lambda record: record.step)
     # With several validation loaders, each key ends in its loader's index.
@@ -154,6 +157,7 @@ def contraction(history: Sequence[HeldOutScores]) -> str | None:
 
 
 def _in_loader(history: Sequence[HeldOutScores], ending: str) -> str | None:
+    """The warning of :func:`contraction` for the loader whose keys end in ``ending``."""
     values = np.array([[record.scores.get(key + ending, np.nan) for key in _DIRECTIONS] for record in history])
     usable = np.isfinite(values).all(axis=1)
     steps, values = np.array([record.step for record in history])[usable], values[usable]
@@ -174,13 +178,14 @@ def _in_loader(history: Sequence[HeldOutScores], ending: str) -> str | None:
 
 
 def _rises(curve: np.ndarray, start: int) -> bool:
+    """Whether a curve rises from index ``start`` on, significantly and by more than its jitter."""
     since = curve[start:]
     # Second differences cancel a trend. For Gaussian noise, their median size is 1.65 standard deviations.
     jitter = np.median(abs(np.diff(curve, 2))) / 1.65
     # Medians at both ends, since the start was picked for being extreme.
     if np.median(since[-3:]) - np.median(since[:3]) < max(_LEAST_CHANGE, _LEAST_CHANGE_IN_JITTERS * jitter):
         return False
-    # A longer run offers noise more starts and more looks.
+    # A stricter level for a longer run, which is tested more often and has more possible starts.
     level = _TREND_LEVEL * (_LEAST_POINTS / len(curve)) ** 2
     is_steady = kendalltau(range(len(since)), since, alternative="greater").pvalue < level
     return bool(is_steady and since[-1] >= np.median(since))

@@ -14,10 +14,11 @@ from scipy.stats import binom
 
 from lightning_vla_eval.analysis.success import SuccessCounts, mean_of
 
+#: The significance level and the power of the paired tests.
 LEVEL = 0.05
 POWER = 0.8
 _QUANTILE = 0.975
-#: Set by simulation: benchmarks/report_coverage.py checks it.
+#: The weight of an interval's skew part. It was set by simulation: benchmarks/report_coverage.py checks it.
 _SKEW_WEIGHT = 0.8
 
 _Sides = tuple[Sequence[SuccessCounts], Sequence[SuccessCounts]]
@@ -25,11 +26,12 @@ _Sides = tuple[Sequence[SuccessCounts], Sequence[SuccessCounts]]
 
 @dataclass(frozen=True)
 class SeedContrast:
-    """One seed's gap. The rest needs episode records.
+    """One training seed's gap between two sides, and its paired test, which needs episode records.
 
     Attributes:
+        gap: the side's success rate minus the baseline's.
         pairs: the episodes that ran without error on both sides.
-        lost, gained: those of them that only the baseline won, and only the other side.
+        lost, gained: those of them in which only the baseline succeeded, and only the other side.
         p, p_holm: the exact McNemar test, and the same after Holm's correction over this seed's conditions.
     """
 
@@ -53,57 +55,17 @@ class Contrast:
 
 
 def contrasts(sides: Sequence[_Sides]) -> list[Contrast]:
-    """Each first side minus its second, seed by seed. Together they are one family of tests."""
-    found = [_counted(*pair) if _lacks_records(pair) else _matched(*pair, tests=len(sides)) for pair in sides]
-    by_seed = [_corrected(family) for family in zip(*(contrast.seeds for contrast in found), strict=True)]
+    """For each ``(side, baseline)``, the side's rates minus the baseline's. Holm's correction runs over them all."""
+    found = [
+        _contrast_of_counts(*pair) if _lacks_records(pair) else _contrast_of_episodes(*pair, tests=len(sides))
+        for pair in sides
+    ]
+    by_seed = [_with_holm(family) for family in zip(*(contrast.seeds for contrast in found), strict=True)]
     return [replace(contrast, seeds=[family[index] for family in by_seed]) for index, contrast in enumerate(found)]
 
 
-def _lacks_records(sides: _Sides) -> bool:
-    return any(row.played is None for side in sides for row in side)
-
-
-def _corrected(family: Sequence[SeedContrast]) -> list[SeedContrast]:
-    corrected = holm([1.0 if seed.p is None else seed.p for seed in family])
-    return [seed if seed.p is None else replace(seed, p_holm=p) for seed, p in zip(family, corrected, strict=True)]
-
-
-def _counted(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts]) -> Contrast:
-    seeds = [
-        SeedContrast(None if one.rate is None or other.rate is None else one.rate - other.rate)
-        for one, other in zip(side, baseline, strict=True)
-    ]
-    gap = mean_of(seed.gap for seed in seeds)
-    if gap is None:
-        return Contrast(seeds)
-    counts = np.array([[(row.successes, row.trials) for row in each] for each in (side, baseline)])
-    return Contrast(seeds, gap, *counted_interval(counts[..., 0], counts[..., 1]))
-
-
-def _matched(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts], tests: int) -> Contrast:
-    found = [one.against(other) for one, other in zip(side, baseline, strict=True)]
-    seeds = [
-        SeedContrast(each.gap, *each, p=mcnemar(each.lost, each.gained)) if each.pairs else SeedContrast(pairs=0)
-        for each in found
-    ]
-    gap = mean_of(seed.gap for seed in seeds)
-    if gap is None:
-        return Contrast(seeds)
-    flips = float(np.mean([min(each.lost, each.gained) / each.pairs for each in found]))
-    keys = list(dict.fromkeys(key for row in baseline for key in row.played or ()))
-    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]))
-    return Contrast(seeds, gap, *interval, detectable_gap(min(each.pairs for each in found), tests, flips))
-
-
-def _wins(rows: Sequence[SuccessCounts], keys: Sequence[tuple[str, int]]) -> np.ndarray:
-    seeds = [row.played or {} for row in rows]
-    return np.array(
-        [[seed[key].outcome == "success" if key in seed else np.nan for key in keys] for seed in seeds], float
-    )
-
-
 def matched_interval(wins: np.ndarray) -> tuple[float, float]:
-    """For the first side's rate minus the second's, on matched episodes.
+    """The 95% interval of the first side's success rate minus the second's, from matched episodes.
 
     Args:
         wins: ``(2, seeds, episodes)``: 1, 0, or NaN where there is no result. Each seed needs one whole pair.
@@ -121,14 +83,14 @@ def matched_interval(wins: np.ndarray) -> tuple[float, float]:
         residuals = shared - by_scene - shared.mean(axis=1, keepdims=True) + shared.mean()
         mean_square = (residuals**2).sum() / ((seeds - 1) * (episodes - 1))
         variance = max(0, variance - mean_square / (seeds * episodes))
-    # Near a rate of 1 no pair may differ, and every variance is then 0. Two imagined pairs that do keep it open.
+    # Near a rate of 1 no pair may differ, and every variance is then 0. Two pseudo-pairs keep it above 0.
     scene_part = stdtrit(episodes - 1, _QUANTILE) * np.sqrt(variance + 2 / episodes**2)
     pairs = np.broadcast_to(is_pair.sum(axis=1), (2, seeds))
     return _interval(wins.sum(axis=2, where=is_pair), pairs, scene_part)
 
 
 def counted_interval(successes: np.ndarray, episodes: np.ndarray) -> tuple[float, float]:
-    """The same from counts alone, each ``(2, seeds)``.
+    """The 95% interval of the first side's success rate minus the second's, from counts of shape ``(2, seeds)``.
 
     Counts cannot tell how much of their noise the seeds share through their scenes, so all of it is taken as shared.
     """
@@ -137,25 +99,8 @@ def counted_interval(successes: np.ndarray, episodes: np.ndarray) -> tuple[float
     return _interval(successes, episodes, ndtri(_QUANTILE) * np.sqrt(variance))
 
 
-def _interval(successes: np.ndarray, episodes: np.ndarray, scene_part: float) -> tuple[float, float]:
-    gaps = successes[0] / episodes[0] - successes[1] / episodes[1]
-    seeds, gap = len(gaps), gaps.mean()
-    half_width, skews = scene_part, np.zeros(2)
-    if seeds > 1:
-        half_width = np.hypot(scene_part, stdtrit(seeds - 1, _QUANTILE) * gaps.std(ddof=1) / np.sqrt(seeds))
-        # Near a rate of 1, most seeds are good and a rare one is much worse, which a few seeds tend to miss.
-        # So the end that such a seed would move is widened; and likewise near 0.
-        rates = (successes.sum(axis=1) + 1) / (episodes.sum(axis=1) + 2)
-        skews = _SKEW_WEIGHT * np.sqrt(rates * (1 - rates) / seeds) * (1 - 2 * rates) ** 3 * [1, -1]
-    # A gap near -1 or 1 has too small a variance, so the end nearer 0 starts from a shrunken gap.
-    shrunk = gap * episodes.min() / (episodes.min() + 2)
-    low = min(gap, shrunk) - np.hypot(half_width, skews[skews < 0].sum())
-    high = max(gap, shrunk) + np.hypot(half_width, skews[skews > 0].sum())
-    return max(-1.0, float(low)), min(1.0, float(high))
-
-
 def mcnemar(lost: int, gained: int) -> float:
-    """The exact two-sided p value, from the pairs that ended differently.
+    """The p value of the exact two-sided McNemar test, from the pairs that ended differently.
 
     Example:
         >>> mcnemar(6, 0)
@@ -165,7 +110,7 @@ def mcnemar(lost: int, gained: int) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction for testing all of these at once.
+    """These p values after Holm's correction for multiple tests.
 
     Example:
         >>> holm([0.04, 0.01, 0.03])
@@ -181,6 +126,7 @@ def detectable_gap(episodes: int, tests: int = 1, flips: float = 0.0) -> float |
     """The smallest true gap that one seed's corrected test finds 4 times in 5, or None where no gap would do.
 
     Args:
+        episodes: the number of pairs.
         tests: how many conditions share the 5% level.
         flips: the share of pairs that end differently in each direction, apart from the gap.
     """
@@ -194,3 +140,65 @@ def detectable_gap(episodes: int, tests: int = 1, flips: float = 0.0) -> float |
 
     least, most = 1 / episodes / 2, 1 - 2 * flips
     return float(brentq(shortfall, least, most, xtol=1e-5)) if most > least and shortfall(most) > 0 else None
+
+
+def _lacks_records(sides: _Sides) -> bool:
+    return any(row.played is None for side in sides for row in side)
+
+
+def _with_holm(family: Sequence[SeedContrast]) -> list[SeedContrast]:
+    corrected = holm([1.0 if seed.p is None else seed.p for seed in family])
+    return [seed if seed.p is None else replace(seed, p_holm=p) for seed, p in zip(family, corrected, strict=True)]
+
+
+def _contrast_of_counts(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts]) -> Contrast:
+    seeds = [
+        SeedContrast(None if one.rate is None or other.rate is None else one.rate - other.rate)
+        for one, other in zip(side, baseline, strict=True)
+    ]
+    gap = mean_of(seed.gap for seed in seeds)
+    if gap is None:
+        return Contrast(seeds)
+    counts = np.array([[(row.successes, row.trials) for row in each] for each in (side, baseline)])
+    return Contrast(seeds, gap, *counted_interval(counts[..., 0], counts[..., 1]))
+
+
+def _contrast_of_episodes(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts], tests: int) -> Contrast:
+    found = [one.against(other) for one, other in zip(side, baseline, strict=True)]
+    seeds = [
+        SeedContrast(each.gap, *each, p=mcnemar(each.lost, each.gained)) if each.pairs else SeedContrast(pairs=0)
+        for each in found
+    ]
+    gap = mean_of(seed.gap for seed in seeds)
+    if gap is None:
+        return Contrast(seeds)
+    flips = float(np.mean([min(each.lost, each.gained) / each.pairs for each in found]))
+    keys = list(dict.fromkeys(key for row in baseline for key in row.played or ()))
+    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]))
+    return Contrast(seeds, gap, *interval, detectable_gap(min(each.pairs for each in found), tests, flips))
+
+
+def _wins(rows: Sequence[SuccessCounts], keys: Sequence[tuple[str, int]]) -> np.ndarray:
+    """``(seeds, episodes)``: 1 for a success, 0 for a failure, and NaN where there is no result."""
+    seeds = [row.played or {} for row in rows]
+    return np.array(
+        [[seed[key].outcome == "success" if key in seed else np.nan for key in keys] for seed in seeds], float
+    )
+
+
+def _interval(successes: np.ndarray, episodes: np.ndarray, scene_part: float) -> tuple[float, float]:
+    """Combine the scenes' part of the half width with the seeds' part and the skew part."""
+    gaps = successes[0] / episodes[0] - successes[1] / episodes[1]
+    seeds, gap = len(gaps), gaps.mean()
+    half_width, skews = scene_part, np.zeros(2)
+    if seeds > 1:
+        half_width = np.hypot(scene_part, stdtrit(seeds - 1, _QUANTILE) * gaps.std(ddof=1) / np.sqrt(seeds))
+        # Near a rate of 1, most seeds are good and a rare one is much worse, which a few seeds tend to miss.
+        # So the end that such a seed would move is widened; and likewise near 0.
+        rates = (successes.sum(axis=1) + 1) / (episodes.sum(axis=1) + 2)
+        skews = _SKEW_WEIGHT * np.sqrt(rates * (1 - rates) / seeds) * (1 - 2 * rates) ** 3 * [1, -1]
+    # A gap near -1 or 1 has too small a variance, so the end nearer 0 starts from a shrunken gap.
+    shrunk = gap * episodes.min() / (episodes.min() + 2)
+    low = min(gap, shrunk) - np.hypot(half_width, skews[skews < 0].sum())
+    high = max(gap, shrunk) + np.hypot(half_width, skews[skews > 0].sum())
+    return max(-1.0, float(low)), min(1.0, float(high))

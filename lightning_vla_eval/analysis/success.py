@@ -45,7 +45,13 @@ def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tu
 
 
 class Pairs(NamedTuple):
-    """The episodes that ran without error on two sides; those that only the baseline won; and only the other side."""
+    """Counts of matched episodes, for one side against a baseline.
+
+    Attributes:
+        pairs: the episodes that ran without error on both sides.
+        lost: those in which only the baseline succeeded.
+        gained: those in which only the other side succeeded.
+    """
 
     pairs: int
     lost: int
@@ -53,6 +59,7 @@ class Pairs(NamedTuple):
 
     @property
     def gap(self) -> float | None:
+        """The side's success rate minus the baseline's, ``(gained - lost) / pairs``."""
         return (self.gained - self.lost) / self.pairs if self.pairs else None
 
 
@@ -63,7 +70,10 @@ class SuccessCounts:
     Episodes whose simulator broke count in ``errors`` and nowhere else. What they leave undefined is None.
 
     Attributes:
+        condition, axis: the condition's name, and the kind of change that it makes.
+        seed: the training seed.
         successes: how many of the ``trials`` succeeded.
+        errors: the further episodes whose simulator broke.
         timeouts: how many ran out of steps, where that is known.
         played: the trials by task and number, or None where only their counts are known.
         gap: the rate minus the reference's, over the episodes that ran without error under both.
@@ -156,6 +166,7 @@ def selection_score(episodes: Iterable[Episode]) -> float:
 
 
 def _quality(episode: Episode) -> float:
+    """An episode's tie-break for :func:`selection_score`, from 0 to 1."""
     if episode.outcome == "success":
         return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
     return 0.0 if episode.outcome == "error" else episode.progress / 2
@@ -198,26 +209,28 @@ def by_condition(rows: Iterable[SuccessCounts], reference: str) -> Results:
             f"There is no reference condition {reference!r} to measure gaps from. "
             f"Name one with --reference: {listed(found)}."
         )
-    seeds = in_order(found[reference])
+    seeds = sorted_seeds(found[reference])
     for condition, by_seed in found.items():
         if by_seed.keys() != set(seeds):
             raise InputError(
-                f"The seeds do not match: {condition} has {listed(in_order(by_seed))}, but {reference} has "
+                f"The seeds do not match: {condition} has {listed(sorted_seeds(by_seed))}, but {reference} has "
                 f"{listed(seeds)}. A gap needs the same seeds on both sides, so add or remove the odd ones."
             )
     return {name: [found[name][seed] for seed in seeds] for name in dict.fromkeys([reference, *found])}
 
 
 def seeds_of(results: Results) -> list[Seed]:
+    """The training seeds of a table, in order."""
     return [row.seed for row in next(iter(results.values()), [])]
 
 
-def in_order(seeds: Iterable[Seed]) -> list[Seed]:
+def sorted_seeds(seeds: Iterable[Seed]) -> list[Seed]:
+    """Seeds in order: the numbers first, then the names."""
     return sorted(seeds, key=lambda seed: (isinstance(seed, str), seed))
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
-    """The mean over seeds. It is unknown where one seed's value is: no seed drops out unseen."""
+    """The mean over seeds, or None if any seed's value is None, so that no seed is left out silently."""
     values = list(values)
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if len(known) == len(values) else None

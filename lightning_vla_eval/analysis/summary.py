@@ -13,9 +13,10 @@ from lightning_vla_eval.records import Episode
 
 @dataclass(frozen=True)
 class ConditionSummary:
-    """One row of the table.
+    """One condition's row of the table, over all training seeds.
 
     Attributes:
+        mean: the mean of the seeds' success rates.
         contrast: the condition minus the reference.
         timeout_share: of all the seeds' failures, those that ran out of steps.
     """
@@ -34,16 +35,13 @@ def summarise(results: Results) -> list[ConditionSummary]:
     itself = Contrast([SeedContrast(0.0) for _ in reference], 0.0)
     gaps = [itself, *contrasts([(seeds, reference) for seeds in others])]
     return [
-        ConditionSummary(
-            condition,
-            seeds[0].axis,
-            mean_of(counts.rate for counts in seeds),
-            seeds,
-            contrast,
-            _timeout_share(seeds),
-        )
+        ConditionSummary(condition, seeds[0].axis, _mean_rate(seeds), seeds, contrast, _timeout_share(seeds))
         for (condition, seeds), contrast in zip(results.items(), gaps, strict=True)
     ]
+
+
+def _mean_rate(seeds: Sequence[SuccessCounts]) -> float | None:
+    return mean_of(counts.rate for counts in seeds)
 
 
 def _timeout_share(seeds: Sequence[SuccessCounts]) -> float | None:
@@ -54,7 +52,7 @@ def _timeout_share(seeds: Sequence[SuccessCounts]) -> float | None:
 
 @dataclass(frozen=True)
 class Part:
-    """One suite or task. ``instruction`` is given where all its episodes had the same."""
+    """The success rates of one suite or task. ``instruction`` is given where all its episodes had the same."""
 
     name: str
     tasks: int
@@ -64,7 +62,7 @@ class Part:
 
 
 def breakdown(seeds: Sequence[SuccessCounts], by: Literal["suite", "task"]) -> list[Part]:
-    """Split one condition's seeds. Counts without records have no parts."""
+    """Split one condition's success rates by suite or by task. It needs episode records, and is empty without."""
     groups: dict[str, list[list[Episode]]] = defaultdict(lambda: [[] for _ in seeds])
     for index, counts in enumerate(seeds):
         for episode in (counts.played or {}).values():
@@ -77,13 +75,13 @@ def breakdown(seeds: Sequence[SuccessCounts], by: Literal["suite", "task"]) -> l
         ]
         instruction, *others = {episode.instruction for its in by_seed for episode in its}
         tasks = len({episode.task for its in by_seed for episode in its})
-        parts.append(Part(name, tasks, None if others else instruction, mean_of(seed.rate for seed in rates), rates))
+        parts.append(Part(name, tasks, None if others else instruction, _mean_rate(rates), rates))
     return parts
 
 
 @dataclass(frozen=True)
 class ComparedCondition:
-    """``contrast`` is the run minus the baseline."""
+    """One condition's mean success rate in a run and in its baseline. ``contrast`` is the run minus the baseline."""
 
     condition: str
     axis: str
@@ -93,7 +91,7 @@ class ComparedCondition:
 
 
 def compare(results: Results, baseline: Results) -> list[ComparedCondition]:
-    """A row for each condition that both ran."""
+    """Compare a run with a baseline on matched seeds and scenes, with a row for each condition that both ran."""
     seeds, baseline_seeds = seeds_of(results), seeds_of(baseline)
     # A run that recorded no seed goes by a name of its own, which nothing can match.
     is_unseeded_pair = len(seeds) == len(baseline_seeds) == 1 and isinstance(seeds[0], str)
@@ -109,7 +107,7 @@ def compare(results: Results, baseline: Results) -> list[ComparedCondition]:
         for counts, its_baseline in zip(side, other, strict=True):
             _check_scenes(counts, its_baseline)
     return [
-        ComparedCondition(name, side[0].axis, mean_of(t.rate for t in side), mean_of(t.rate for t in other), contrast)
+        ComparedCondition(name, side[0].axis, _mean_rate(side), _mean_rate(other), contrast)
         for (name, (side, other)), contrast in zip(sides.items(), contrasts(list(sides.values())), strict=True)
     ]
 

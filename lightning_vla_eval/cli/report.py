@@ -78,6 +78,7 @@ def report(
 
 
 def render(report: Report, format: str) -> str:
+    """The report as text in one of the formats ``html``, ``markdown``, ``latex``, ``csv`` and ``json``."""
     return _FORMATS[format][1](report)
 
 
@@ -99,6 +100,6 @@ def _plan_files(output: Path, inputs: Iterable[Path]) -> dict[Path, str]:
 def _write_files(report: Report, files: dict[Path, str]) -> None:
     for file, name in files.items():
         file.parent.mkdir(parents=True, exist_ok=True)
-        # Without the mark, Excel misreads names that are not ASCII.
         text = render(report, name)
+        # Without a byte order mark, Excel misreads names that are not ASCII.
         file.write_text(text, encoding="utf-8-sig" if name == "csv" and not text.isascii() else "utf-8")

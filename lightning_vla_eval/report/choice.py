@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Seed, in_order, listed
+from lightning_vla_eval.analysis.success import Seed, listed, sorted_seeds
 from lightning_vla_eval.records.types import Evaluation, HeldOutScores, comparable, differences
 
 _SPLITS_BY_PREFERENCE = ("test", "validation", "selection")
@@ -23,14 +23,17 @@ class Stored:
 
     @property
     def seed(self) -> Seed:
+        """The evaluation's training seed."""
         return self.evaluation.seed
 
     @property
     def split(self) -> str:
+        """The split that it played."""
         return str(self.evaluation.protocol.get("split"))
 
     @property
     def protocol(self) -> dict[str, Any]:
+        """The part of its protocol that decides what is measured."""
         return comparable(self.evaluation.protocol)
 
 
@@ -89,7 +92,7 @@ def choose(evaluations: Sequence[Stored], choice: Choice, notes: list[str]) -> l
         kept = _having(kept, "step", _latest_shared_step(kept), _step)
     _check_alike(kept)
     by_seed = {stored.seed: stored for stored in kept}
-    return [by_seed[seed] for seed in in_order(by_seed)]
+    return [by_seed[seed] for seed in sorted_seeds(by_seed)]
 
 
 def _step(stored: Stored) -> int:
@@ -108,7 +111,7 @@ def _by_seed(evaluations: Sequence[Stored], value: Callable[[Stored], _Value]) -
 
 
 def _described(found: dict[Seed, set]) -> str:
-    return "; ".join(f"seed {seed} has {listed(sorted(found[seed]))}" for seed in in_order(found))
+    return "; ".join(f"seed {seed} has {listed(sorted(found[seed]))}" for seed in sorted_seeds(found))
 
 
 def _having(
@@ -141,7 +144,7 @@ def _latest_shared_step(evaluations: Sequence[Stored]) -> int:
 
 
 def _latest_validations(evaluations: Sequence[Stored], notes: list[str]) -> list[Stored]:
-    """Each ``Trainer.validate`` adds a run to the training run's file. The last one written stands."""
+    """Keep each file's latest run on the validation split: every ``Trainer.validate`` adds a run to the file."""
     latest = {(stored.file, stored.evaluation.training_seed): stored.evaluation.run for stored in evaluations}
     kept = []
     for stored in evaluations:

@@ -21,7 +21,7 @@ _LAST_FRAME_MS = 1000
 
 
 def episode_gif(episode: Episode, frames: Sequence[np.ndarray], frame_seconds: float) -> bytes:
-    """The frames, over the episode's instruction and how it ended."""
+    """A GIF of ``(H, W, 3)`` uint8 frames, captioned with the episode's instruction and outcome."""
     zoom = -(-_LEAST_WIDTH // frames[0].shape[1])
     height, width = zoom * frames[0].shape[0], zoom * frames[0].shape[1]
     lines = textwrap.wrap(episode.instruction, width // _LETTER_WIDTH - 1, max_lines=3)
@@ -60,7 +60,7 @@ def _clip_folder(folder: str | os.PathLike[str], evaluation: Evaluation) -> Path
 
 
 def _clip_path(folder: str | os.PathLike[str], evaluation: Evaluation, episode: Episode) -> Path:
-    # A digest, since names may hold anything. The ending is in it, so a clip never stands for a later replay's.
+    # A digest, since names may hold anything. It covers the outcome, so a replay that ends otherwise gets a new file.
     identity = (evaluation.key, episode.order, episode.scene, episode.outcome, episode.steps)
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
     label = re.sub(r"[^A-Za-z0-9_]+", "-", episode.condition)[:60]

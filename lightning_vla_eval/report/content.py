@@ -1,4 +1,4 @@
-"""What a report says, apart from how it is written down."""
+"""The content of a report, whatever its format: results, comparisons and notes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _SCENES = ("suite", "split", "seed")
 
 @dataclass(frozen=True)
 class Published:
-    """One model's rates in the reference condition, from 0 to 1, by suite. Each is over all 10 tasks' test split."""
+    """A paper's success rates for one model, from 0 to 1, by suite. Each is over all 10 tasks' test split."""
 
     model: str
     rates: Mapping[str, float]
@@ -61,11 +61,12 @@ class Report:
 
     @property
     def seeds(self) -> list[Seed]:
+        """The training seeds, in the order of the tables' columns."""
         return seeds_of(self.source.results)
 
     @property
     def published(self) -> list[Published]:
-        """What papers report on the suites that were played, where the reference is theirs too."""
+        """The published rates for the suites that were played. Empty unless the reference is ``in_distribution``."""
         suites = {part.name for part in self.suites if self.conditions[0].condition == REFERENCE}
         return [row for row in PUBLISHED if suites & row.rates.keys()]
 

@@ -46,7 +46,7 @@ def read_counts(path: Path, warn: Callable[[str], object] = warnings.warn) -> li
 
 
 def name_key(name: str) -> str:
-    """What spellings of one name share: ``In Distribution`` is ``in_distribution``. ``x-1`` is not ``x_1``."""
+    """A name in a normal form: ``In Distribution`` is ``in_distribution``, but ``x-1`` is not ``x_1``."""
     return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 

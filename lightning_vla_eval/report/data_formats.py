@@ -20,6 +20,7 @@ _IDENTITY = ("condition", "axis", "seed")
 
 
 def as_json(report: Report) -> str:
+    """The whole report as a JSON document, with null for what is unknown."""
     document = {
         "format_version": FORMAT_VERSION,
         **_source(report.source),
@@ -37,7 +38,7 @@ def as_json(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    """A row for each condition and seed. ``report`` reads it back as a table of counts."""
+    """The report as CSV, with a row for each condition and seed. ``report`` reads it back as a table of counts."""
     compared = {row.condition: _flat(_compared(row, report)) for row in report.comparison}
     steps, rows = report.source.steps, []
     for summary in report.conditions:

@@ -1,4 +1,4 @@
-"""Keeps names and instructions as text in each format."""
+"""Escapes names and instructions, so that no output format reads them as markup or as commands."""
 
 import re
 import unicodedata
@@ -20,28 +20,29 @@ _REORDERING = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 
 
 def printable(text: str) -> str:
-    r"""One line, with the characters that would steer a terminal spelled out.
+    r"""The text on one line, with control characters spelled out, so that a terminal does not act on them.
 
     Example:
         >>> print(printable("red\x1b[31m\npuck"))
         red\x1b[31m puck
     """
-    return "".join(ascii(letter)[1:-1] if _steers(letter) else letter for letter in " ".join(text.split()))
+    return "".join(ascii(letter)[1:-1] if _is_control(letter) else letter for letter in " ".join(text.split()))
 
 
-def _steers(letter: str) -> bool:
+def _is_control(letter: str) -> bool:
     return unicodedata.category(letter) in ("Cc", "Cs", "Cn") or unicodedata.bidirectional(letter) in _REORDERING
 
 
 def escape_markdown(text: str) -> str:
-    """Entities, unlike backslashes, mean the same in every dialect."""
+    """Escape text for Markdown with HTML entities, which unlike backslashes mean the same in every dialect."""
     return re.sub(r"[\\`*\[\]<>&|~$!#]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", printable(text))
 
 
 def escape_latex(text: str) -> str:
+    """Escape text for LaTeX, and keep ``--`` from becoming a dash."""
     return re.sub(r"-(?=-)", "-{}", printable(text).translate(str.maketrans(_LATEX)))
 
 
 def escape_cell(text: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
+    """Escape text for CSV, so that a spreadsheet does not run it as a formula."""
     return re.sub(r"^(?=[=+\-@])", "'", printable(text))

@@ -10,7 +10,20 @@ from lightning_vla_eval.report.text_formats import markdown_grid, terminal_grid
 
 
 def terminal_table(rows: Sequence[SuccessCounts], title: str | None = None) -> Table:
-    """The rows of :func:`~lightning_vla_eval.analysis.factored_rows` as a table that ``rich`` prints."""
+    """The factored table of one evaluation, for a terminal.
+
+    Args:
+        rows: from :func:`~lightning_vla_eval.analysis.factored_rows`.
+        title: is shown above the table.
+
+    Returns:
+        A table for ``rich.print``. It has a column of errors only where there were any.
+
+    Example:
+        >>> rows = [SuccessCounts("in_distribution", "none", seed=0, successes=9, trials=10)]
+        >>> [str(column.header) for column in terminal_table(rows).columns]
+        ['condition', 'axis', 'successes', 'rate', '95% interval', 'gap']
+    """
     return terminal_grid(_grid(rows), 2, title)
 
 

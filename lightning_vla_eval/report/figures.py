@@ -72,6 +72,7 @@ def gaps_figure(rows: Sequence[_Row], label: str) -> Figure:
 
 
 def metrics_figure(curves: Curves, metrics: Sequence[str] = _MAIN_METRICS) -> Figure:
+    """Held-out metrics over the steps, each scaled from 0 to 1, with a marker at the step that it picks."""
     figure, plot = _over_steps("log scale, lowest to highest")
     for metric in _finite_metrics(curves, metrics):
         steps, values = np.array(curves.steps), np.array(curves.scores[metric])
@@ -101,8 +102,12 @@ def success_figure(curves: Curves) -> Figure:
 
 
 def sampled_chunks(samples: np.ndarray, target: np.ndarray) -> Figure:
-    """Samples ``(N, S, H, A)`` over the demonstrated ``(N, H, A)``: a column for each observation, a row for each
-    of the first action dimensions. NaN leaves a gap."""
+    """Sampled chunks over the demonstrated ones, with a column for each observation and a row for each dimension.
+
+    Args:
+        samples: ``(N, S, H, A)``. The first 8 of the ``A`` dimensions are drawn.
+        target: the demonstrated chunks, ``(N, H, A)``. NaN leaves a gap.
+    """
     count, draws, steps, size = samples.shape
     shown = min(size, _MAX_DIMENSIONS)
     height = 1.0 + 1.3 * shown
@@ -127,6 +132,7 @@ def sampled_chunks(samples: np.ndarray, target: np.ndarray) -> Figure:
 
 
 def picture(figure: Figure) -> Image.Image:
+    """Render a figure as an RGB image."""
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
@@ -139,7 +145,7 @@ def normalise(values: np.ndarray) -> np.ndarray:
 
 
 def warm_up_end(curves: Curves) -> int:
-    """The first step drawn: the first tenth of the passes is cut, but never a pick."""
+    """The first step to draw: it skips the first tenth of the passes, but never a step that a metric picks."""
     steps = curves.steps
     cut = min(int(np.ceil(_WARM_UP * len(steps))), max(0, len(steps) - 3))
     return min([steps[cut], *(_pick(curves, metric) for metric in _finite_metrics(curves, list(_STYLES)))])
@@ -166,7 +172,7 @@ def _short(name: str, most: int) -> str:
 
 
 def _plain(text: str) -> str:
-    """Keep matplotlib from reading a name as mathematics."""
+    """Escape a name, so that matplotlib does not read it as mathematics."""
     return printable(text).replace("$", r"\$")
 
 
@@ -175,6 +181,7 @@ def _finite_metrics(curves: Curves, metrics: Sequence[str]) -> list[str]:
 
 
 def _pick(curves: Curves, metric: str) -> int:
+    """The step at which a metric is lowest: among those with rollouts, where there are enough."""
     if found := curves.agreements.get(metric):
         return list(curves.success)[found.pick]
     return curves.steps[int(np.nanargmin(curves.scores[metric]))]

@@ -29,10 +29,12 @@ class Source:
 
     @property
     def protocol(self) -> dict[str, Any] | None:
+        """The protocol of the chosen evaluations, or None for a table of counts."""
         return self.chosen[0].protocol if self.chosen else None
 
     @property
     def steps(self) -> dict[Seed, int]:
+        """The chosen step of each training seed."""
         return {stored.seed: stored.evaluation.step for stored in self.chosen}
 
 
@@ -61,7 +63,7 @@ def read_sources(
     notes: list[str] = []
     try:
         run, baseline = _read_each(paths, notes), _read_each(against, notes)
-        if not baseline and len(run) == 2 and choice.run is None and _are_rivals(*run):
+        if not baseline and len(run) == 2 and choice.run is None and _are_run_and_baseline(*run):
             run, baseline = run[:1], run[1:]
         source = _source(run, choice, reference, notes)
         return source, _source(baseline, baseline_choice, reference, notes) if baseline else None, notes
@@ -83,7 +85,8 @@ def _read(path: Path, notes: list[str]) -> _Contents:
     return _Contents(path, read_counts(path, notes.append), [])
 
 
-def _are_rivals(one: _Contents, other: _Contents) -> bool:
+def _are_run_and_baseline(one: _Contents, other: _Contents) -> bool:
+    """Whether two paths hold the same seeds from different runs, and so are to be compared."""
     if one.counts and other.counts:
         cells, other_cells = ({(row.condition, row.seed) for row in side.counts} for side in (one, other))
         return cells == other_cells
@@ -137,7 +140,7 @@ def record_files(path: Path) -> list[Path]:
 
 
 def merge(found: Iterable[tuple[Path, Runs]], notes: list[str]) -> Runs:
-    """Join the files' records. Of an evaluation that was made twice, as after a resume, the later folder's stands."""
+    """Join the files' records. Of an evaluation made twice, as after a resume, the later folder's is kept."""
     evaluations: dict[object, Stored] = {}
     scores: dict[object, HeldOutScores] = {}
     for file, runs in sorted(found, key=lambda entry: _natural_order(entry[0])):
@@ -159,11 +162,12 @@ def _unversioned(file: Path) -> str:
 
 
 def read_file(file: Path, notes: list[str]) -> Runs:
+    """The evaluations or the held-out scores in one file of records."""
     if file.name == SCORES_FILE:
         return Runs([], read_scores(file))
     return Runs([Stored(evaluation, file) for evaluation in read_records(file, notes.append)], [])
 
 
 def _natural_order(file: Path) -> list[int | str]:
-    """Puts version_10 after version_9."""
+    """A sort key that puts version_10 after version_9."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(file.resolve())))]

@@ -16,7 +16,7 @@ from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.figures import gaps_figure, metrics_figure, success_bars, success_figure, warm_up_end
-from lightning_vla_eval.report.tables import heading, result_tables, trust_table
+from lightning_vla_eval.report.tables import agreement_table, heading, result_tables
 
 _MOST_CONDITIONS_DRAWN, _MOST_CURVES_DRAWN = 80, 12
 _MOST_CLIP_BYTES = 20_000_000
@@ -24,11 +24,14 @@ _MOST_CLIP_BYTES = 20_000_000
 
 @dataclass(frozen=True)
 class _Picture:
+    """An image as a data URL, with its caption."""
+
     address: str
     caption: str
 
 
 def as_html(report: Report) -> str:
+    """The report as a self-contained HTML page."""
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -48,7 +51,7 @@ def as_html(report: Report) -> str:
     curves = [
         (
             each.label,
-            trust_table(each) if each.agreements else None,
+            agreement_table(each) if each.agreements else None,
             list(_curve_pictures(each)) if index < _MOST_CURVES_DRAWN else [],
         )
         for index, each in enumerate(report.curves)

@@ -26,7 +26,7 @@ _TESTS = (
 
 @dataclass(frozen=True)
 class Table:
-    """The first ``text_columns`` columns hold names, and the rest figures."""
+    """A table of text with a title and a caption. The first ``text_columns`` columns hold names, the rest numbers."""
 
     title: str
     header: list[str]
@@ -42,6 +42,7 @@ def heading(report: Report) -> list[str]:
 
 
 def result_tables(report: Report) -> list[Table]:
+    """The tables of rollouts that have any rows: rates, gaps, tests, suites, tasks and the baseline's."""
     if not report.conditions:
         return []
     seeds = [f"seed {seed}" for seed in report.seeds]
@@ -53,11 +54,14 @@ def result_tables(report: Report) -> list[Table]:
 
 
 def all_tables(report: Report) -> list[Table]:
-    return [*result_tables(report), *(trust_table(curves) for curves in report.curves if curves.agreements)]
+    """The tables of rollouts, then an :func:`agreement_table` for each run that has one."""
+    return [*result_tables(report), *(agreement_table(curves) for curves in report.curves if curves.agreements)]
 
 
-def trust_table(curves: Curves) -> Table:
+def agreement_table(curves: Curves) -> Table:
+    """How well each held-out metric ranks one run's checkpoints by their success."""
     steps, successes = list(curves.success), list(curves.success.values())
+    trials = [counts.trials for counts in successes]
     rates = [counts.successes / counts.trials for counts in successes]
     rows = [
         [
@@ -76,7 +80,7 @@ def trust_table(curves: Curves) -> Table:
         ["metric", "rank correlation", "rank violation", "picks step", "success", "lost"],
         rows,
         1,
-        f"Against {successes[0].condition} success at {len(steps)} steps, of {_span([t.trials for t in successes])} "
+        f"Against {successes[0].condition} success at {len(steps)} steps, of {_span(trials)} "
         "episodes each. Full agreement is a correlation of +1 and a mean maximum rank violation of 0. Lost: the best "
         f"success ({max(rates):.3f}) minus the pick's. The best of many noisy rates is too high, and so is that loss.",
     )
@@ -168,6 +172,7 @@ def _comparison(report: Report, seeds: list[str]) -> list[Table]:
 
 
 def _scope(report: Report, has_records: bool) -> str:
+    """A sentence on what the intervals cover."""
     about = "new training seeds and new scenes" if len(report.seeds) > 1 else "new scenes only: there is a single seed"
     basis = "Episodes are matched" if has_records else "Counts do not tell which episodes match, which widens it"
     return f"The interval is about {about}. {basis}."
@@ -204,4 +209,5 @@ def _number(value: float | None, style: str) -> str:
 
 
 def _span(values: Sequence[int]) -> str:
+    """The range of these counts, or the one count where all are equal."""
     return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"

@@ -43,7 +43,7 @@ class TensorBoardWriter:
         self._add_image(tag, file.getvalue())
 
     def _add_image(self, tag: str, encoded: bytes) -> None:
-        """Add a PNG, or a GIF: which is what ``add_video`` writes, less its need for moviepy."""
+        """Add a PNG or a GIF. ``add_video`` writes a GIF too, but needs moviepy."""
         width, height = Image.open(io.BytesIO(encoded)).size
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)
         summary = Summary(value=[Summary.Value(tag=self._prefix + tag, image=image)])

@@ -19,6 +19,7 @@ _WIDEST_NAME = 26
 
 
 def print_report(report: Report, console: Console) -> None:
+    """Print the report's tables and notes, fitted to the console's width."""
     for line in heading(report):
         console.print(Text(printable(line)), soft_wrap=True)
     for table in all_tables(report):
@@ -32,6 +33,7 @@ def print_report(report: Report, console: Console) -> None:
 
 
 def as_markdown(report: Report) -> str:
+    """The report's notes and tables as Markdown."""
     blocks = ["# Evaluation report", *(f"- {escape_markdown(line)}" for line in heading(report))]
     blocks += [f"> **Note:** {escape_markdown(note)}" for note in report.notes]
     for table in all_tables(report):
@@ -41,6 +43,7 @@ def as_markdown(report: Report) -> str:
 
 
 def as_latex(report: Report) -> str:
+    """The report's tables as LaTeX, for ``booktabs``. Its notes become comments."""
     lines = [r"% Needs \usepackage{booktabs}.", *(f"% {escape_latex(line)}" for line in heading(report))]
     lines += [f"% Note: {escape_latex(note)}" for note in report.notes]
     single = " Single seed." if len(report.seeds) == 1 else ""
@@ -52,7 +55,7 @@ def as_latex(report: Report) -> str:
 
 
 def _fitted(table: Table, width: int) -> Iterator[tuple[Grid, int]]:
-    """The table in parts that fit the width, so that no figure breaks across lines. Further names go first."""
+    """Split a table by columns into parts that fit ``width``. A split table keeps only its first column of names."""
     columns = list(zip(table.header, *table.rows, strict=True))
     widths = [max(map(cell_len, column)) + 2 for column in columns]
     names = table.text_columns if sum(widths) <= width + 2 else 1
@@ -67,6 +70,7 @@ def _fitted(table: Table, width: int) -> Iterator[tuple[Grid, int]]:
 
 
 def terminal_grid(grid: Grid, text_columns: int, title: str | None = None) -> RichTable:
+    """A grid as a ``rich`` table, with the first ``text_columns`` columns aligned left and the rest right."""
     header, *body = [[Text(printable(cell)) for cell in cells] for cells in grid]
     heading = Text(printable(title)) if title else None
     table = RichTable(title=heading, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=bool(title))
@@ -78,6 +82,7 @@ def terminal_grid(grid: Grid, text_columns: int, title: str | None = None) -> Ri
 
 
 def markdown_grid(grid: Grid, text_columns: int) -> str:
+    """A grid as a Markdown table, with the first ``text_columns`` columns aligned left and the rest right."""
     header = [escape_markdown(cell) for cell in grid[0]]
     rule = [":--" if index < text_columns else "--:" for index in range(len(header))]
     body = [[*map(escape_markdown, cells[:text_columns]), *cells[text_columns:]] for cells in grid[1:]]
@@ -85,14 +90,17 @@ def markdown_grid(grid: Grid, text_columns: int) -> str:
 
 
 def latex_grid(grid: Grid, text_columns: int) -> str:
+    """A grid as a ``tabular``, with the first ``text_columns`` columns aligned left and the rest right."""
     header = [escape_latex(cell) for cell in grid[0]]
-    body = [[*map(escape_latex, cells[:text_columns]), *map(_figures, cells[text_columns:])] for cells in grid[1:]]
+    body = [
+        [*map(escape_latex, cells[:text_columns]), *map(_latex_numbers, cells[text_columns:])] for cells in grid[1:]
+    ]
     first, *rest = (" & ".join(cells) + r" \\" for cells in (header, *body))
     columns = "l" * text_columns + "r" * (len(header) - text_columns)
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", first, r"\midrule", *rest, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}"])
 
 
-def _figures(cell: str) -> str:
-    """With a dash for a range, and true signs."""
+def _latex_numbers(cell: str) -> str:
+    """Escape a cell of numbers, with an en dash for a range and signs in math mode."""
     return re.sub(r"(?<![\d-])[-+](?=\d)", r"$\g<0>$", re.sub(r"(?<=\d)-(?=\d)", "--", escape_latex(cell)))

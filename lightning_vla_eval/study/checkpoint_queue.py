@@ -12,19 +12,21 @@ from pathlib import Path
 
 from lightning_vla_eval.study.checkpoints import digest_of, identify, named_as_checkpoints, refuse_if_sharded
 
-#: A file that is no whole archive and has stood still for this long is not being written.
+#: A file that is not a complete zip archive counts as fully written once it has not changed for this long.
 _SETTLED_SECONDS = 30.0
 
 
 class CheckpointQueue:
-    """A folder of copies that wait for their turn. In a ``with`` block, a thread fills it while others are evaluated.
+    """A queue of copies of a run's checkpoints, kept in a folder. In a ``with`` block, a thread fills it.
 
-    A copy's name stands for one version of one file.
+    A copy's name holds a digest of the file's path, size and modification time, so an overwritten file is copied again.
 
     Args:
         source: where ``.ckpt`` files appear, at any depth.
+        folder: where the copies are kept.
         handled: the names of copies that need not be made again.
         backlog: the most copies at a time. Further checkpoints are left where they are until there is room.
+        poll: seconds between two scans of ``source``.
     """
 
     def __init__(self, source: Path, folder: Path, handled: Collection[str], backlog: int, poll: float) -> None:
@@ -32,8 +34,8 @@ class CheckpointQueue:
         self._known = {*handled, *(copy.name for copy in folder.glob("*.ckpt"))}
         self._steps: dict[str, int] = {}
         #: The checkpoints for which there was no room.
-        self._left: dict[str, Path] = {}
-        self._lock, self._is_over = threading.Lock(), threading.Event()
+        self._deferred: dict[str, Path] = {}
+        self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_collecting, daemon=True)
 
     def __enter__(self) -> "CheckpointQueue":
@@ -42,45 +44,48 @@ class CheckpointQueue:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_over.set()
+        self._stop.set()
         self._thread.join()
 
     def next(self) -> Path | None:
-        """The copy with the lowest step. It stays until it is removed."""
+        """The copy with the lowest step, or None. It stays in the queue until :meth:`remove` is called."""
         with self._lock:
             if not any(self._folder.glob("*.ckpt")):
                 self._collect()
             copies = self._folder.glob("*.ckpt")
             return min(copies, key=lambda copy: self._order(copy.name, copy, self.origin(copy)), default=None)
 
+    def origin(self, copy: Path) -> Path:
+        """The path of the checkpoint that a copy was made from."""
+        return self._source / os.fsdecode(copy.with_suffix(".origin").read_bytes())
+
+    def remove(self, copy: Path) -> None:
+        """Delete a copy that has been evaluated."""
+        copy.unlink(missing_ok=True)
+        copy.with_suffix(".origin").unlink(missing_ok=True)
+
     def _keep_collecting(self) -> None:
-        while not self._is_over.wait(self._poll):
+        while not self._stop.wait(self._poll):
             with self._lock:
                 try:
                     self._collect()
                 except (OSError, ValueError) as error:  # next() raises it, once the waiting copies are done
                     warnings.warn(f"A checkpoint could not be copied: {error}", stacklevel=1)
 
-    def origin(self, copy: Path) -> Path:
-        return self._source / os.fsdecode(copy.with_suffix(".origin").read_bytes())
-
-    def remove(self, copy: Path) -> None:
-        copy.unlink(missing_ok=True)
-        copy.with_suffix(".origin").unlink(missing_ok=True)
-
     def _collect(self) -> None:
+        """Copy the new checkpoints that fit into the backlog, the lowest steps first."""
         new = {name: file for file in self._files() if (name := self._name(file)) and name not in self._known}
-        for name in self._left.keys() - new.keys():
+        for name in self._deferred.keys() - new.keys():
             warnings.warn(
-                f"{self._left[name]} was deleted or replaced while the backlog was full, and gets no score. "
+                f"{self._deferred[name]} was deleted or replaced while the backlog was full, and gets no score. "
                 "Raise --backlog, play fewer episodes, or have the Trainer keep more.",
                 stacklevel=1,
             )
         room = max(0, self._backlog - len(list(self._folder.glob("*.ckpt"))))
-        whole = [name for name, file in new.items() if name in self._left or _is_whole(file)]
-        whole.sort(key=lambda name: self._order(name, new[name], new[name]))
-        self._left = {name: new[name] for name in whole[room:]}
-        for name in whole[:room]:
+        complete = [name for name, file in new.items() if name in self._deferred or _is_complete(file)]
+        complete.sort(key=lambda name: self._order(name, new[name], new[name]))
+        self._deferred = {name: new[name] for name in complete[room:]}
+        for name in complete[:room]:
             with suppress(FileNotFoundError):
                 self._copy(new[name], name)
 
@@ -107,6 +112,7 @@ class CheckpointQueue:
                 yield path
 
     def _name(self, file: Path, status: os.stat_result | None = None) -> str | None:
+        """The name of the copy of this version of a file, or None if the file is gone."""
         try:
             status = status or file.stat()
         except FileNotFoundError:
@@ -115,14 +121,14 @@ class CheckpointQueue:
         return f"{digest_of([os.fsencode(version)])}_{file.name[-100:]}"
 
     def _order(self, name: str, file: Path, origin: Path) -> tuple[int, str]:
-        """TensorBoard drops a curve's later points when an earlier step follows them."""
+        """A sort key by step: TensorBoard drops a curve's later points when an earlier step follows them."""
         if name not in self._steps:
             self._steps[name] = identify(file, origin).step
         return self._steps[name], name
 
 
-def _is_whole(file: Path) -> bool:
-    """``torch.save`` writes a zip archive, whose directory comes last."""
+def _is_complete(file: Path) -> bool:
+    """Whether a file is fully written. ``torch.save`` writes a zip archive, whose directory comes last."""
     try:
         return zipfile.is_zipfile(file) or time.time() - file.stat().st_mtime > _SETTLED_SECONDS
     except FileNotFoundError:

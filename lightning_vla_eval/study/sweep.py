@@ -15,12 +15,12 @@ from lightning_vla_eval.sim import IN_DISTRIBUTION, Condition, Suite
 
 @dataclass(frozen=True)
 class CriticalValue:
-    """The first fall on one side of the reference.
+    """The value of a swept field at which success has first fallen by a given drop, on one side of the reference.
 
     Attributes:
         value: where the mean gap first reaches the drop, by linear interpolation.
-        nearest, farthest: its 95% interval: where each end of the gaps' intervals does.
-        limit: the last value that was played on this side. Whatever lies beyond it is None.
+        nearest, farthest: its 95% interval: where the lower and the upper ends of the gaps' intervals reach the drop.
+        limit: the last value that was played on this side. Each of the other three is None if it lies beyond.
     """
 
     value: float | None
@@ -31,7 +31,19 @@ class CriticalValue:
 
 @dataclass(frozen=True)
 class Sweep:
-    """The reference condition, with ``field`` set to each of ``values`` in turn. The field's name is the axis."""
+    """A series of conditions: a suite's reference, with one numeric field set to each of several values.
+
+    Each is named ``<field>_<value>``, and its axis is the field's name.
+
+    Args:
+        field: a numeric field of the suite's conditions, such as the tabletop's ``camera_jitter``.
+        values: finite, and in the field's units. The reference's own value is skipped.
+
+    Example:
+        >>> from lightning_vla_eval.suites import Tabletop
+        >>> [condition.name for condition in Sweep("pusher_speed", [0.1, 0.3]).on(Tabletop()).conditions]
+        ['in_distribution', 'pusher_speed_0.1', 'pusher_speed_0.3']
+    """
 
     field: str
     values: Sequence[float]
@@ -42,7 +54,7 @@ class Sweep:
 
     @classmethod
     def parse(cls, text: str) -> "Sweep":
-        """Read a sweep from the command line.
+        """Read a sweep in the command line's form, ``FIELD=VALUE,VALUE``.
 
         Example:
             >>> Sweep.parse("camera_jitter=0.01,0.02")
@@ -61,7 +73,16 @@ class Sweep:
         return swept
 
     def critical(self, suite: Suite, rows: Sequence[ConditionSummary], drop: float = 0.2) -> list[CriticalValue]:
-        """Where success has fallen by ``drop``, from the table of the swept suite's results."""
+        """Find the values at which the success rate has fallen by ``drop``.
+
+        Args:
+            suite: the suite that was swept.
+            rows: the table of its results, with a row for each of the sweep's conditions.
+            drop: the fall that counts as critical, between 0 and 1.
+
+        Returns:
+            A critical value for each side of the reference that was played, the lower first.
+        """
         gaps = {row.condition: row.contrast for row in rows}
         curve = {value: gaps[condition.name] for value, condition in self._conditions(suite).items()}
         return critical_values(getattr(_reference(suite), self.field), curve, drop)
@@ -89,7 +110,7 @@ class Sweep:
 
 
 def critical_values(reference: float, gaps: Mapping[float, Contrast], drop: float = 0.2) -> list[CriticalValue]:
-    """One for the values below the reference's, if there are any, and one for those above it.
+    """The critical value below the reference's value and the one above it, for each side that has gaps.
 
     Args:
         reference: the swept quantity in the reference condition.
@@ -113,11 +134,13 @@ def critical_values(reference: float, gaps: Mapping[float, Contrast], drop: floa
 
 
 def check_drop(drop: float) -> None:
+    """Refuse a drop in the success rate that does not lie between 0 and 1."""
     if not 0 < drop < 1:
         raise InputError(f"drop must lie between 0 and 1, such as 0.2 for 20 points, got {drop!r}.")
 
 
 def _first_fall(reference: float, curve: Sequence[tuple[float, float]], drop: float) -> float | None:
+    """Where the line through the curve's ``(value, gap)`` points first reaches ``-drop``, or None."""
     before, gap_before = reference, 0.0
     for value, gap in curve:
         if gap <= -drop + 1e-12:  # a mean of exactly 20 points may round to just under it

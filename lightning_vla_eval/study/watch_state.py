@@ -1,4 +1,4 @@
-"""``watch.json``: what a watcher has done, so that a new one goes on from there."""
+"""``watch.json``: the progress of the ``watch`` command, so that it resumes after a restart."""
 
 import json
 import math
@@ -16,12 +16,12 @@ BEST_NAME = "best.ckpt"
 
 @dataclass
 class WatchState:
-    """What a watcher has done. The default is one that has done nothing.
+    """The checkpoints that ``watch`` has scored, and the best of them. The defaults are those of a fresh start.
 
     Attributes:
         run: the id in the records, for checkpoints that hold none.
         settings: what must stay the same for two scores to be compared.
-        best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy`` and ``origin``, seen from this folder.
+        best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy`` and ``origin`` (a relative path).
         handled: the names of the queue's copies that are done with.
         weights: for each run and step that has been scored, a digest of its weights.
     """
@@ -34,6 +34,7 @@ class WatchState:
 
     @classmethod
     def read(cls, folder: Path) -> "WatchState":
+        """The state stored in ``folder``, or an empty one where there is none."""
         path = folder / WATCH_FILE
         if not path.exists():
             return cls()
@@ -46,11 +47,15 @@ class WatchState:
             raise InputError(f"{path} cannot be read ({error}). Give another --output to start anew.") from None
 
     def write(self, folder: Path) -> None:
+        """Store the state in ``folder``, atomically."""
         with replacing(folder / WATCH_FILE) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
     def offer(self, value: float, mode: str, **details: Any) -> bool:
-        """Make this the best if it is. A tie keeps the earlier one, as ``ModelCheckpoint`` does."""
+        """Record a checkpoint as the best if its monitored ``value`` is. Returns whether it was.
+
+        ``mode`` is ``"min"`` or ``"max"``. A tie keeps the earlier checkpoint, as ``ModelCheckpoint`` does.
+        """
         sign = 1 if mode == "max" else -1
         if not math.isfinite(value) or (self.best and sign * value <= sign * self.best["value"]):
             return False

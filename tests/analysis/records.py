@@ -27,8 +27,8 @@ def episodes(outcomes, task="push", suite="toy", instruction="push it", scene="s
 
 
 def results(*seeds, **details):
-    tallies = [t for seed, outcomes in enumerate(seeds) for t in count_successes(episodes(outcomes, **details), seed)]
-    return by_condition(tallies, "in_distribution")
+    rows = [r for seed, outcomes in enumerate(seeds) for r in count_successes(episodes(outcomes, **details), seed)]
+    return by_condition(rows, "in_distribution")
 
 
 def write(folder, outcomes=USUAL, *, seed=0, step=100, run=None, name=None, **protocol):
