@@ -6,7 +6,7 @@
 import copy
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -18,7 +18,7 @@ from lightning_utilities.core import overrides as override_checks
 
 from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.callback.weights import are_equal, sample_weights
-from lightning_vla_eval.evaluation.inference import isolate_rng
+from lightning_vla_eval.evaluation.inference import eval_mode, isolate_rng
 from lightning_vla_eval.evaluation.trainer import NoBatches, overrides
 
 _OF_THE_EPOCH_LOOP = ("_should_check_val_fx", "_batches_that_stepped", "restarting", "val_loop")
@@ -27,6 +27,7 @@ _OF_A_VALIDATION_LOOP = (
     "_data_source.dataloader",
     "_data_source.is_defined",
     "_max_batches",
+    "_results.log",
     "setup_data",
     "run",
 )
@@ -34,9 +35,10 @@ _OF_A_MONITOR = {
     "ModelCheckpoint": ("_every_n_train_steps", "_train_time_interval", "_save_on_train_epoch_end"),
     "EarlyStopping": ("_check_on_train_epoch_end",),
 }
-# These would drop accumulated gradients, or call an `eval()` that is never undone.
-_TRAINING_STATE_HOOKS = ("on_validation_model_zero_grad", "on_validation_model_eval", "on_validation_model_train")
+_MODE_HOOKS = ("on_validation_model_eval", "on_validation_model_train")
+_START_HOOKS = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
 _END_HOOKS = ("on_validation_epoch_end", "on_validation_end")
+VALIDATION_HOOKS = (*_START_HOOKS, *_END_HOOKS)
 
 
 def refuse_changed_lightning(what: str) -> NoReturn:
@@ -53,7 +55,7 @@ def check_internals(trainer: Any) -> None:
     paths += [
         f"{loop}.{name}" for loop in ("fit_loop.epoch_loop.val_loop", "validate_loop") for name in _OF_A_VALIDATION_LOOP
     ]
-    wanted = [(trainer, path) for path in paths] + [(_hook_caller(trainer), "_call_lightning_module_hook")]
+    wanted = [(trainer, path) for path in paths] + [(_import(trainer, "trainer.call"), "_call_lightning_module_hook")]
     for kind, names in _OF_A_MONITOR.items():
         wanted += [(each, name) for each in trainer.callbacks if is_a(each, kind) for name in names]
     for owner, path in wanted:
@@ -80,8 +82,29 @@ def save_at_epoch_end(checkpoint: Any, is_wanted: bool, undo: ExitStack) -> None
 
 def wrap(owner: object, method: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
     """Until ``undo`` is closed, have each call of a method run ``wrapper(method, *arguments)`` in its place."""
-    call = getattr(owner, method)
-    undo.enter_context(patch.object(owner, method, lambda *args, **kwargs: wrapper(call, *args, **kwargs)))
+    undo.callback(_Wrapped(owner, method, wrapper).remove)
+
+
+class _Wrapped:
+    """A wrapped method. It is pickled as the plain one, and wrappers of one method may be removed in any order."""
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any] | None) -> None:
+        self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._method, self._earlier = getattr(owner, name), vars(owner).get(name)
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._method, *args, **kwargs) if self._wrapper else self._method(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._owner, self._name)
+
+    def remove(self) -> None:
+        self._wrapper, attributes = None, vars(self._owner)
+        while isinstance(outermost := attributes.get(self._name), _Wrapped) and outermost._wrapper is None:
+            attributes[self._name] = outermost._earlier
+            if outermost._earlier is None:
+                del attributes[self._name]
 
 
 def show_to_monitors(trainer: Any, key: str, value: float, is_logged: bool) -> None:
@@ -110,10 +133,16 @@ class DummyLoop(NoBatches):
         # Some progress bars cannot end a sanity check that had no batch.
         undo.enter_context(patch.multiple(trainer, limit_val_batches=1.0, num_sanity_val_steps=0))
         wrap(override_checks, "is_overridden", self._is_overridden, undo)
-        wrap(_hook_caller(trainer), "_call_lightning_module_hook", self._call_hook, undo)
+        wrap(_import(trainer, "trainer.call"), "_call_lightning_module_hook", self._call_hook, undo)
         wrap(loop, "run", self._run, undo)
+        if module.validation_step is None:  # turned off in this way, it has no signature for Lightning to read
+            utilities = _import(trainer, "loops.utilities")
+            wrap(utilities, "is_param_in_hook_signature", lambda has, hook, *a, **k: hook and has(hook, *a, **k), undo)
         if trainer.state.fn == "fit" and not trainer.enable_validation:
             refuse_changed_lightning("it runs no validation loop for a module without a validation_step")
+
+    def __reduce__(self) -> Any:
+        return NoBatches, ()  # a data module takes its Trainer along to spawned workers
 
     @staticmethod
     def is_needed(trainer: Any) -> bool:
@@ -137,21 +166,26 @@ class DummyLoop(NoBatches):
         return (instance is self._module and method_name == "validation_step") or check(method_name, instance, parent)
 
     def _call_hook(self, call: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
-        if trainer is self._trainer and hook in _TRAINING_STATE_HOOKS:
-            return None
-        try:
+        if trainer is not self._trainer or not hook.startswith("on_validation_"):
             return call(trainer, hook, *args, **kwargs)
+        # Lightning's own would drop accumulated gradients, or call an `eval()` that is never undone.
+        if hook == "on_validation_model_zero_grad" or (hook in _MODE_HOOKS and not overrides(self._module, hook)):
+            return None
+        if not (self._has_step and hook in _END_HOOKS):
+            return call(trainer, hook, *args, **kwargs)
+        # The hook expects the outputs of a validation step that has had no data, so what it logs means nothing.
+        try:
+            with patch.object(_validation_loop(trainer)._results, "log", lambda *_, **__: None):
+                return call(trainer, hook, *args, **kwargs)
         except Exception as error:
-            # An end hook may expect the outputs of a validation step that has had no data.
-            if not (trainer is self._trainer and self._has_step and hook in _END_HOOKS):
-                raise
             self._failure = f"{type(self._module).__name__}.{hook} raised {error!r} after a validation without batches"
             return None
 
     def _run(self, run: Callable[[], Any]) -> Any:
-        may_swap = self._has_step and overrides(self._module, "on_validation_start", "on_validation_epoch_start")
+        may_swap = self._has_step and overrides(self._module, *_START_HOOKS)
         before, self._failure = sample_weights(self._module) if may_swap else None, ""
-        with isolate_rng(self._trainer.strategy.root_device):  # other callbacks' hooks run in it too
+        modes = eval_mode([self._module] if overrides(self._module, *_MODE_HOOKS) else [])
+        with isolate_rng(self._trainer.strategy.root_device), modes:  # other callbacks' hooks run in it too
             outputs = run()
         if self._failure:
             advice = "Give the Trainer validation data, or let the hook do without the outputs of validation_step."
@@ -187,23 +221,28 @@ def is_last_batch(trainer: Any) -> bool:
     return ends_last_epoch or 0 <= trainer.max_steps <= trainer.global_step
 
 
-def validate_after_last_batch(trainer: Any, resumes_from_one: bool, undo: ExitStack) -> None:
-    """Add a validation after the last batch where none is scheduled, so that the last weights get a score.
+def validate_after_last_batch(
+    trainer: Any, resumes_from_forced: bool, on_forced: Callable[[], None], undo: ExitStack
+) -> None:
+    """Force a validation after the last batch where none is scheduled, so that the last weights get a score.
 
-    On resume, treat such a validation as scheduled, so that Lightning trains no extra batches to reach one.
+    On resume, treat the forced validation as scheduled, so that Lightning trains no extra batches to reach one.
     """
-    epoch_loop, first_step, is_added = trainer.fit_loop.epoch_loop, trainer.global_step, False
+    epoch_loop, first_step, is_forced = trainer.fit_loop.epoch_loop, trainer.global_step, False
 
     def should_validate(is_scheduled: Callable[..., bool], *args: Any) -> bool:
-        nonlocal is_added
+        nonlocal is_forced
         if epoch_loop.restarting and trainer.global_step == first_step:
-            return resumes_from_one or is_scheduled(*args)
+            return resumes_from_forced or is_scheduled(*args)
         is_due = is_scheduled(*args)
-        is_added = not is_due and is_last_batch(trainer)
-        return is_due or is_added
+        is_forced = not is_due and is_last_batch(trainer)
+        return is_due or is_forced
 
     def run(run_loop: Callable[[], Any]) -> Any:
-        with isolate_rng(trainer.strategy.root_device) if is_added else nullcontext():
+        if not is_forced:
+            return run_loop()
+        on_forced()
+        with isolate_rng(trainer.strategy.root_device):
             return run_loop()
 
     wrap(epoch_loop, "_should_check_val_fx", should_validate, undo)
@@ -224,6 +263,6 @@ def _validation_loop(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
 
 
-def _hook_caller(trainer: Any) -> Any:
-    """The module through which the Trainer's namespace calls every hook."""
-    return import_module(f"{type(trainer.fit_loop).__module__.partition('.loops')[0]}.trainer.call")
+def _import(trainer: Any, name: str) -> Any:
+    """One of Lightning's Python modules, from the Trainer's namespace."""
+    return import_module(f"{type(trainer.fit_loop).__module__.partition('.loops')[0]}.{name}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import pytorch_lightning
@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.callback.run import Run
-from lightning_vla_eval.callback.training import check_trainer, finish_training, start_training
+from lightning_vla_eval.callback.training import check_trainer, finish_training, mark_forced, start_training
 from lightning_vla_eval.evaluation import DistributedContext, Evaluator, Example, Rollouts
 from lightning_vla_eval.records import Evaluation
 from lightning_vla_eval.records.types import new_run_id
@@ -156,9 +156,11 @@ class VLAEvalCallback(Callback, _OtherCallback):
             self._run.others_keys = set(trainer.callback_metrics)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        resumes_from_added = self._state.pop("ends_epoch_forced", False)
+        resumes_from_forced = self._state.pop("ends_epoch_forced", False)
         if self._undo:
-            _lightning.validate_after_last_batch(trainer, resumes_from_added, self._undo)
+            _lightning.validate_after_last_batch(
+                trainer, resumes_from_forced, partial(mark_forced, _runs(trainer)), self._undo
+            )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if run := self._run:
@@ -174,7 +176,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if (run := self._run) and trainer.sanity_checking:
-            run.check_early()
+            run.check()
         elif run:
             if trainer.state.fn == "fit" and not run.has_started:
                 start_training(trainer, _runs(trainer))
@@ -182,7 +184,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run and not trainer.sanity_checking:
-            self._run.keys.finish(self._run.result)
+            self._run.end_validation()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._state.pop("ends_epoch_forced", None)

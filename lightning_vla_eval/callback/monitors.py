@@ -62,7 +62,10 @@ def check_spelling(trainer: Any, ours: Collection[str], theirs: Collection[str] 
 
 
 def keep_epoch_end_saves(trainer: Any, ours: Collection[str], undo: ExitStack) -> None:
-    """Keep a dummy loop from moving the saves on a training key to its validations, under the last epoch's value."""
+    """Have each ``ModelCheckpoint`` on a training key save at epochs' ends, as it does without the callback.
+
+    Once there is a dummy loop it would save at validations, where that key still has the last epoch's value.
+    """
     for monitor, keys in monitors_of(trainer).items():
         is_theirs = is_a(monitor, "ModelCheckpoint") and monitor.monitor and not any(key in ours for key in keys)
         if (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_vla_eval._arguments import is_a
+from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.callback.logged_keys import LoggedKeys
 from lightning_vla_eval.callback.monitors import monitors_of
@@ -13,7 +13,7 @@ from lightning_vla_eval.evaluation import Evaluator, Result
 from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
 from lightning_vla_eval.evaluation.inference import isolate_rng
 from lightning_vla_eval.evaluation.result import Mode
-from lightning_vla_eval.evaluation.trainer import module_policy
+from lightning_vla_eval.evaluation.trainer import module_policy, overrides
 from lightning_vla_eval.policy.checkpoints import OTHER_WEIGHTS_SCORED, warn_if_marked
 from lightning_vla_eval.policy.protocol import Policy, networks_of
 from lightning_vla_eval.records.types import Evaluation, new_run_id
@@ -30,6 +30,7 @@ class Run:
         modes: of the keys that can be monitored. Empty until the start-up check has run.
         others_keys: the keys that others logged in the sanity check, if it ran.
         result: of the latest validation.
+        is_forced: whether the present validation is an extra one, at the end of training.
     """
 
     def __init__(
@@ -44,7 +45,8 @@ class Run:
     ) -> None:
         self._trainer, self._make_policy, self._state, self._state_key = trainer, make_policy, state, state_key
         self.evaluator, self.dummy_loop, self.undo = undo.enter_context(evaluator), dummy_loop, undo
-        self.keys, self.result, self.has_started, self.is_over = LoggedKeys(trainer, undo), Result(), False, False
+        self.keys, self.result = LoggedKeys(trainer, undo), Result()
+        self.has_started = self.is_forced = False
         self.modes: dict[str, Mode] = {}
         self.others_keys: set[str] | None = None
         self._own_loader, self._loaded_step = evaluator.dataloader, None
@@ -58,32 +60,40 @@ class Run:
         _lightning.wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint, undo)
         _lightning.wrap(trainer.strategy, "load_checkpoint", self._load_checkpoint, undo)
 
-    def check_early(self) -> None:
-        """Check in the sanity check, unless only the training loader can tell whether ours may be read in-process."""
-        if all(getattr(loader, "num_workers", 1) for loader in flatten_loaders(self._own_loader)):
-            self.check()
-
     def check(self) -> None:
-        """Run the evaluator's start-up check, once."""
+        """Run the evaluator's start-up check, once: in the sanity check, or else before the first training step.
+
+        It is left out where it would not be safe. A mistake then shows at the first validation.
+        """
+        trainer = self._trainer
         self._update_data()
-        if not self.modes:
-            by_task = any("val_by_task/" in key for keys in monitors_of(self._trainer).values() for key in keys)
-            with module_policy(self._trainer, self._make_policy) as (policy, context):
-                self.modes = self.evaluator.check(policy, by_task=by_task, context=context)
+        if self.modes:
+            return
+        tasks = [key for keys in monitors_of(trainer).values() for key in keys if "val_by_task/" in key]
+        if trainer.sanity_checking:
+            # Whether a loader without workers may be read in this process depends on the training loader, which
+            # Lightning has not built yet.
+            is_safe = all(getattr(loader, "num_workers", 1) for loader in flatten_loaders(self._own_loader))
+        else:
+            # The policy may need what the module's hooks prepare, or fill a cache that only they clear.
+            is_safe = not overrides(trainer.lightning_module, *_lightning.VALIDATION_HOOKS)
+        if is_safe:
+            with module_policy(trainer, self._make_policy) as (policy, context):
+                self.modes = self.evaluator.check(policy, by_task=bool(tasks), context=context)
             self.keys.check(self.modes)
+        elif not trainer.sanity_checking:
+            ours = f"{self.evaluator.empty_result.prefix}val_by_task/"
+            self.modes = self.evaluator.possible_keys() | {key: "min" for key in tasks if key.startswith(ours)}
 
     def validate(self, log: Callable[..., None]) -> Evaluation | None:
         """Evaluate the present weights, log the keys with ``log``, and store the records. Returns the rollouts."""
         trainer, writer, boards = self._trainer, self._writer, self.summary_writers
         step = trainer.global_step if self._loaded_step is None else self._loaded_step
         self._update_data()
-        weights, parts = (
-            ScoredWeights(trainer.lightning_module, step),
-            {"rollouts": self._count_validation(), "videos": bool(boards)},
-        )
+        weights, plays = ScoredWeights(trainer.lightning_module, step), self._count_validation()
         with module_policy(trainer, self._make_policy) as (policy, context):
             self._weights = None if context.sharded else weights.used_by(networks_of(policy))
-            self.result = result = self.evaluator.evaluate(policy, context=context, **parts)
+            self.result = result = self.evaluator.evaluate(policy, rollouts=plays, videos=bool(boards), context=context)
         self.keys.log(result, log)
         # With these, the commands can check a checkpoint that has been moved away from its records.
         self._state |= {"logged": {"step": step, "scores": result.scores}, "leak": self.evaluator.findings.get("leak")}
@@ -97,6 +107,18 @@ class Run:
             writer.add_panels(result, step, boards, result.prefix, _lightning.logger_step(trainer))
         return result.records(writer.run, step, writer.training_seed)[1]
 
+    def end_validation(self) -> None:
+        """Once every hook has logged, prepare the keys for the monitors."""
+        trainer, result = self._trainer, self.result
+        self.keys.finish(result)
+        # Without the start-up check, the keys that depend on the policy or on the data are known only now.
+        for key in {key for keys in monitors_of(trainer).values() for key in keys} & self.modes.keys():
+            if key.removeprefix(result.prefix).startswith("val") and key not in result.metrics:
+                if key not in trainer.callback_metrics:
+                    keys = ", ".join(result.metrics)
+                    raise InputError(f"{key!r} is monitored, but is none of this run's keys: {keys}.")
+                self.keys.fresh.add(key)  # the module has logged it
+
     def _update_data(self) -> None:
         """Give the evaluator the Trainer's present loaders, which it may have reloaded."""
         trainer, evaluator = self._trainer, self.evaluator
@@ -108,15 +130,15 @@ class Run:
                 )
 
     def _count_validation(self) -> bool:
-        """Count this validation, and say whether it plays rollouts."""
+        """Count this validation if it is a scheduled one, and say whether it plays rollouts."""
         trainer, rollouts = self._trainer, self.evaluator.rollouts
-        if trainer.state.fn != "fit" or rollouts is None:
+        if trainer.state.fn != "fit" or rollouts is None or self.is_forced:
             return True
         self._state["validations"] += 1
         may_stop = trainer.current_epoch >= (trainer.min_epochs or 0) and trainer.global_step >= (
             trainer.min_steps or 0
         )
-        is_last = self.is_over or _lightning.is_last_batch(trainer) or (trainer.should_stop and may_stop)
+        is_last = _lightning.is_last_batch(trainer) or (trainer.should_stop and may_stop)
         return is_last or self._state["validations"] % rollouts.every_n_validations == 0
 
     def _save_checkpoint(self, save: Callable, checkpoint: dict, filepath: Any, *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from lightning_vla_eval.callback import _lightning, monitors
 from lightning_vla_eval.callback.run import Run
 from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
 from lightning_vla_eval.evaluation.inference import isolate_rng
-from lightning_vla_eval.evaluation.trainer import overrides
+from lightning_vla_eval.evaluation.trainer import NAMESPACES, overrides
 from lightning_vla_eval.report.tensorboard import add_wilson_bands
 from lightning_vla_eval.report.writer import or_warn
 
@@ -49,13 +49,13 @@ def start_training(trainer: Any, runs: Sequence[Run]) -> None:
     for run in runs:
         run.check()
         run.evaluator.check_for_leaks()
-        run.has_started, rollouts = True, run.evaluator.rollouts
+        run.has_started = True
+        rollouts = run.evaluator.rollouts
         monitors.bind_monitors(trainer, run.modes, run.keys.are_fresh, run.undo)
         monitors.check_schedulers(trainer, run.modes, rollouts.every_n_validations if rollouts else 1)
-    keys, others = (
-        [key for run in runs for key in run.modes],
-        [trainer.lightning_module, *trainer.callbacks[len(runs) :]],
-    )
+    keys = [key for run in runs for key in run.modes]
+    callbacks = [each for each in trainer.callbacks[len(runs) :] if not type(each).__module__.startswith(NAMESPACES)]
+    others = [trainer.lightning_module, *callbacks]
     others_log = any(overrides(each, "on_validation_epoch_end", "on_train_epoch_end") for each in others)
     monitors.check_spelling(trainer, keys, first.others_keys, others_log or not first.dummy_loop)
     if first.dummy_loop:
@@ -64,13 +64,22 @@ def start_training(trainer: Any, runs: Sequence[Run]) -> None:
         add_wilson_bands(first.summary_writers, keys)
 
 
+def mark_forced(runs: Sequence[Run]) -> None:
+    """Note that the coming validation is an extra one at the end of training, which always plays rollouts."""
+    for run in runs:
+        run.is_forced = True
+
+
 def finish_training(trainer: Any, runs: Sequence[Run]) -> None:
     """Validate once more where an early stop has left the last weights without all their scores."""
-    if any(
-        run.has_started and (not run.keys.fresh or (run.evaluator.rollouts and not run.result.episodes)) for run in runs
-    ):
-        for run in runs:
-            run.is_over = True
+    if any(map(_lacks_scores, runs)):
+        mark_forced(runs)
         ours = {key for run in runs for key in run.modes}
         readers = [monitor for monitor, keys in monitors.monitors_of(trainer).items() if ours.intersection(keys)]
         _lightning.validate_now(trainer, [each for each in readers if is_a(each, "ModelCheckpoint")])
+    if any(map(_lacks_scores, runs)):
+        _lightning.refuse_changed_lightning("it skipped the last validation")
+
+
+def _lacks_scores(run: Run) -> bool:
+    return run.has_started and (not run.keys.fresh or bool(run.evaluator.rollouts and not run.result.episodes))

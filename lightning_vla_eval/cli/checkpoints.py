@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from lightning_vla_eval.report.text_formats import print_report, terminal_grid
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.config import saved_config
+from lightning_vla_eval.study.reproduction import ReproductionWarning
 from lightning_vla_eval.study.sweep import CriticalValue, check_drop
 from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
@@ -40,8 +42,8 @@ class Options:
     Args:
         config: the file that fit takes; by default the config.yaml that each run saved, or with --load none.
         output: the folder for the records; by default one under runs/, or for watch one in the run's folder.
-        episodes: for each task and condition; by default the suite's number, or for watch the callback's. 0 leaves
-            the rollouts out.
+        episodes: for each task and condition; by default the suite's number, or for watch the callback's. For
+            evaluate and watch, 0 leaves the rollouts out.
         conditions: their names; by default all for evaluate, the reference for select, and the callback's for watch.
         max_examples: the size of the held-out subset; by default the callback's. 0 leaves the held-out pass out.
         load: your own function from a path to a LightningModule or a Policy, as in my_module.load.
@@ -61,6 +63,9 @@ class Options:
     name: str | None = None
     workers: int | None = None
     accelerator: str = "auto"
+
+    def __post_init__(self) -> None:
+        warnings.filterwarnings("ignore", category=ReproductionWarning)  # the commands print it in its place
 
     def make_plan(self, checkpoints: list[Any], team: DistributedContext | None = None) -> study.Plan:
         given: dict = {"load": self.load, "suite": self.suite, "name": self.name, "accelerator": self.accelerator}

@@ -3,6 +3,7 @@
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.evaluator import Evaluator
 from lightning_vla_eval.evaluation.held_out.examples import Example, split_by_episode
+from lightning_vla_eval.evaluation.inference import InferenceContext
 from lightning_vla_eval.evaluation.result import Result
 from lightning_vla_eval.evaluation.rollout.runner import RolloutRunner, run_rollouts
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
@@ -11,6 +12,7 @@ __all__ = [
     "DistributedContext",
     "Evaluator",
     "Example",
+    "InferenceContext",
     "Result",
     "RolloutRunner",
     "Rollouts",

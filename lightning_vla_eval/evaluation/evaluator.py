@@ -3,12 +3,13 @@
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
+from torch.utils.data import IterableDataset
 from torchmetrics import Metric
 
 from lightning_vla_eval._arguments import InputError, check_count
@@ -25,6 +26,8 @@ from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, rol
 from lightning_vla_eval.evaluation.rollout.runner import Inspect, RolloutRunner
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.records import Episode
+from lightning_vla_eval.sim.simulator import Job
 from lightning_vla_eval.sim.worker import SimulatorError
 
 _FLATTERED = "so the val/ scores will look better than they are. Hold out whole episodes, as split_by_episode does."
@@ -53,7 +56,8 @@ class Evaluator:
             rollouts execute.
         metrics: torchmetrics of your own, each logged as ``val/<name>``. A copy gets ``update(samples, target, mask)``
             with ``(B, S, H, A)``, ``(B, H, A)`` and a boolean ``(B, H, A)``, in the data's units.
-        training_dataloader: the training data, to warn where the held-out data is part of it.
+        training_dataloader: the training data. You are warned where the held-out data is part of it, and a dataset
+            that it reads in workers is never read in this process.
         max_batches: where to cut a held-out stream that never ends.
         distributed: the processes that share the work; by default all of ``torch.distributed``'s. To evaluate on one
             rank alone, pass ``DistributedContext()``.
@@ -116,6 +120,8 @@ class Evaluator:
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
         self._checked: set[str] = set()
+        self._sources: list[tuple[int, int | None]] = []
+        self._kept_alive: list[Any] = []
         self._sampler, self._sets = Sampler(self._seed, num_samples), list[HeldOutSet]()
 
     def __enter__(self) -> "Evaluator":
@@ -147,7 +153,8 @@ class Evaluator:
         rollouts: bool = True,
         videos: bool = False,
         context: InferenceContext | None = None,
-        **run_options: Any,
+        jobs: Sequence[Job] | None = None,
+        on_episode: Callable[[Episode], object] = lambda _: None,
     ) -> Result:
         """Run the checks, the held-out pass and the rollouts. What a check finds is a warning, given once.
 
@@ -156,7 +163,7 @@ class Evaluator:
             held_out, rollouts: False leaves that part out this time.
             videos: also film each condition's first failure, for :class:`RunWriter`.
             context: the device and precision; by default those of the policy's weights.
-            run_options: ``jobs`` and ``on_episode``, as in :meth:`RolloutRunner.run`.
+            jobs, on_episode: as in :meth:`RolloutRunner.run`, for work that is resumed.
 
         Returns:
             A :class:`Result`, whose ``metrics`` are the logged keys and their values.
@@ -167,7 +174,8 @@ class Evaluator:
                 result = replace(result, **self._score(policy, context))
                 seconds["val/seconds"], start = time.perf_counter() - start, time.perf_counter()
             if rollouts and (runner := self.runner):
-                played = runner.run(policy, context, inspect=self._observation_check(policy, context), **run_options)
+                inspect = self._observation_check(policy, context)
+                played = runner.run(policy, context, jobs=jobs, on_episode=on_episode, inspect=inspect)
                 seconds["rollout/seconds"] = time.perf_counter() - start
                 result = replace(
                     result, episodes=played.episodes, protocol=played.protocol, suite=runner.rollouts.suite
@@ -191,18 +199,21 @@ class Evaluator:
             The mode of each key that can be monitored.
         """
         with self._evaluating(policy, context) as context:
-            self._score(policy, context, limit=1)
-            keys, count = [], len(self._sets)
-            for index, data in enumerate(self._sets):
-                keys += [held_out_key(name, index, count) for name in self._options.names(policy)]
-                tasks = data.action_stats(self._reader(index, context)).tasks if by_task else set()
-                if 1 < len(tasks) <= scoring.MAX_TASKS:
-                    keys += task_keys(tasks, index, count).values()
-            keys += ["val/seconds"] if count else []
+            self._score(policy, context, is_trial=True)
             if runner := self.runner:
                 self.distributed.gather(lambda: runner.probe(policy, context, self._observation_check(policy, context)))
-                keys += rollout_keys(runner.rollouts)
-        return self.empty_result.modes_of(keys)
+            keys: list[str] = []
+            for index, data in enumerate(self._sets if by_task else ()):
+                if 1 < len(tasks := data.action_stats(self._reader(index, context)).tasks) <= scoring.MAX_TASKS:
+                    keys += task_keys(tasks, index, len(self._sets)).values()
+        return self.possible_keys(policy) | self.empty_result.modes_of(keys)
+
+    def possible_keys(self, policy: Policy | None = None) -> dict[str, Mode]:
+        """The mode of each key that can be monitored, apart from the tasks', for this policy or for any."""
+        count, names = len(self._loaders()), self._options.names(policy)
+        keys = [held_out_key(name, index, count) for index in range(count) for name in names]
+        keys += ["val/seconds"] if count else []
+        return self.empty_result.modes_of(keys + (rollout_keys(self.runner.rollouts) if self.runner else []))
 
     def check_for_leaks(self) -> None:
         """Warn where the held-out data is part of ``training_dataloader``. Only the first call with both looks."""
@@ -211,6 +222,11 @@ class Evaluator:
             self._checked.add("leak")
             if any(shares_examples(ours, theirs) for ours in loaders for theirs in training):
                 self.warn_once("leak", f"The held-out set shares examples with the training set, {_FLATTERED}")
+
+    def forget_data(self) -> None:
+        """Drop the loaders and the subsets, so that their memory is freed."""
+        self.dataloader = self.training_dataloader = None
+        self._sets, self._sources, self._kept_alive = [], [], []
 
     def warn_once(self, kind: str, message: str) -> None:
         """Warn on rank 0, unless a finding of this kind has been reported."""
@@ -229,8 +245,10 @@ class Evaluator:
             raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
         context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
         with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
-            if list(map(id, loaders)) != [id(data.source) for data in self._sets]:
+            sources = [(id(loader), len(loader.dataset) if _has_length(loader) else None) for loader in loaders]
+            if any(ranks.gather(lambda: sources != self._sources)):
                 self._sets = [self._choose(loader, index, context) for index, loader in enumerate(loaders)]
+                self._sources, self._kept_alive = sources, loaders  # so that no new loader gets the id of an old one
             self.check_for_leaks()
             yield context
 
@@ -250,23 +268,27 @@ class Evaluator:
         transfer = context.move if context.transfer is None else partial(context.transfer, index)
         return partial(read_example, transfer, self._unpack, context.dtype)
 
-    def _score(self, policy: Policy, context: InferenceContext, limit: int | None = None) -> dict[str, Any]:
-        """Make the held-out pass over each loader, or its first batches, and return the fields of the result."""
+    def _score(self, policy: Policy, context: InferenceContext, is_trial: bool = False) -> dict[str, Any]:
+        """The result's fields from a held-out pass over each loader, or for a trial over its first batch."""
         fields: dict[str, Any] = {"scores": {}, "sampled_chunks": {}}
         for index, data in enumerate(self._sets):
             options, read, count = self._options, self._reader(index, context), len(self._sets)
             if options.action_scale == "std":
-                options = replace(options, action_scale=None if limit else data.action_stats(read).deviations)
-            scorer = scoring.Scorer(options, options.names(policy), context.device, self.distributed)
-            self.distributed.gather(partial(self._sampler.run, policy, data, read, context, scorer.add, limit))
-            if found := scorer.result(self.distributed.gather(scorer.share)):
+                options = replace(options, action_scale=None if is_trial else data.action_stats(read).deviations)
+            scorer = scoring.Scorer(options, options.names(policy), context.device, self.distributed.size > 1)
+            self.distributed.gather(
+                partial(self._sampler.run, policy, data, read, context, scorer.add, 1 if is_trial else None)
+            )
+            if found := scorer.result(self.distributed.gather(scorer.share), with_own=not is_trial):
                 fields["scores"] |= {held_out_key(name, index, count): score for name, score in found.scores.items()}
                 fields["scores"] |= {
                     key: found.by_task[task] for task, key in task_keys(found.by_task, index, count).items()
                 }
                 fields["sampled_chunks"][held_out_key("sampled_chunks", index, count)] = found.shown
-                self._check_pass(found, has_changed=not limit and data.has_changed())
-            elif not limit:
+                self._check_pass(
+                    found, has_changed=not is_trial and data.has_changed(getattr(policy, "noise_shape", None) is None)
+                )
+            elif not is_trial:
                 raise InputError(
                     "No held-out action counts: the data is empty, or all of it is masked. "
                     "A mask is True where a value counts, the opposite of action_is_pad."
@@ -312,3 +334,7 @@ class Evaluator:
                 )
 
         return compare
+
+
+def _has_length(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), Sized) and not isinstance(loader.dataset, IterableDataset)

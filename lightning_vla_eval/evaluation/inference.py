@@ -48,6 +48,11 @@ class InferenceContext:
         sharded: the model, where FSDP has sharded it.
         autocast: entered around model calls, and around nothing else.
         transfer: ``transfer(loader_index, batch)`` brings a held-out batch to the device, in place of :meth:`move`.
+        progress: shows how far the work has come.
+
+    Example:
+        >>> InferenceContext(torch.device("cpu"), torch.float64).move({"state": torch.zeros(1)})
+        {'state': tensor([0.], dtype=torch.float64)}
     """
 
     device: torch.device
@@ -149,19 +154,26 @@ def eval_mode(networks: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as undo:
         for network in networks:
             modules = list(network.modules())
-            is_custom = any(
-                (type(part).train, type(part).eval) != (nn.Module.train, nn.Module.eval) for part in modules
-            )
-            if network.training and is_custom:
+            undo.callback(_set_modes, modules, [module.training for module in modules])
+            if network.training and any(part.training and _has_own_modes(type(part)) for part in modules):
                 changes = undo.enter_context(ExitStack())
                 _call_undoably(network.eval, modules, changes)
                 undo.callback(_call_undoably, network.train, modules, changes)  # for state that is kept elsewhere
-            for module in (module for module in modules if module.training):
-                undo.callback(object.__setattr__, module, "training", True)
-                object.__setattr__(module, "training", False)
+            _set_modes(modules, [False] * len(modules))
         # Not inference mode: a cache that the model fills here may be used in training later.
         with torch.no_grad():
             yield
+
+
+def _has_own_modes(kind: type[nn.Module]) -> bool:
+    """Whether ``eval()`` may do more than set a flag, as it does where it swaps or merges weights."""
+    return not (kind.train.__module__.startswith("torch.nn.") and kind.eval is nn.Module.eval)
+
+
+def _set_modes(modules: Sequence[nn.Module], modes: Sequence[bool]) -> None:
+    for module, is_training in zip(modules, modes, strict=True):
+        if module.training != is_training:
+            module.training = is_training
 
 
 def _call_undoably(method: Callable[[], object], modules: Sequence[nn.Module], undo: ExitStack) -> None:

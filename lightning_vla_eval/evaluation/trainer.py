@@ -14,6 +14,8 @@ from lightning_vla_eval.evaluation import inference
 from lightning_vla_eval.evaluation.inference import InferenceContext
 from lightning_vla_eval.policy.protocol import Policy, check_policy, dtype_of
 
+NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.")
+_DEFAULT_HOMES = (".core.hooks", ".core.module", ".callbacks.callback")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -25,9 +27,9 @@ class NoBatches:
 
 
 def overrides(owner: object, *hooks: str) -> bool:
-    """Whether any of these hooks is other than Lightning's own, by a subclass or on the instance."""
-    homes = (getattr(getattr(owner, hook), "__module__", None) or "" for hook in hooks)
-    return not all(home.startswith(("lightning.pytorch.", "pytorch_lightning.")) for home in homes)
+    """Whether any of these hooks does something other than Lightning's default, by a subclass or on the instance."""
+    homes = (getattr(method, "__module__", None) or "" for hook in hooks if (method := getattr(owner, hook)))
+    return any(not (home.startswith(NAMESPACES) and home.endswith(_DEFAULT_HOMES)) for home in homes)
 
 
 @contextmanager
@@ -43,10 +45,8 @@ def module_policy(
         )
     cast_to = precision.convert_input(torch.zeros(0, dtype=torch.float32)).dtype
     # As in Lightning, a data module's hook takes the place of the module's.
-    owners = [
-        trainer.datamodule if trainer.datamodule and overrides(trainer.datamodule, hook) else module
-        for hook in _TRANSFER_HOOKS
-    ]
+    data = trainer.datamodule
+    owners = [data if data is not None and overrides(data, hook) else module for hook in _TRANSFER_HOOKS]
     trainer.validating = True  # also in the start-up check, since batch hooks ask
     try:
         with inference.isolate_rng(module.device), inference.eval_mode([module]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -149,6 +150,15 @@ class TabletopData(LightningDataModule):
 
     def _chunks(self, part: str) -> Chunks:
         if part not in self._recorded:
-            episodes = tqdm(self._episodes[part], "Demonstrations", delay=1.0, leave=False, disable=None)
-            self._recorded[part] = Chunks(list(record(episodes, self._seed)), self._chunk, self._true_state)
+            make = _cached_chunks if part == "held_out" else _record_chunks
+            self._recorded[part] = make(self._episodes[part], self._seed, self._chunk, self._true_state)
         return self._recorded[part]
+
+
+def _record_chunks(episodes: range, seed: int, chunk: int, true_state: bool) -> Chunks:
+    progress = tqdm(episodes, "Demonstrations", delay=1.0, leave=False, disable=None)
+    return Chunks(list(record(progress, seed)), chunk, true_state)
+
+
+# The commands build a data module for each checkpoint, and recording takes longer than scoring.
+_cached_chunks = lru_cache(maxsize=1)(_record_chunks)

@@ -80,7 +80,7 @@ def check_chunks(chunks: object, batch: int, num_samples: int) -> Tensor:
 
 
 def networks_behind(*functions: object) -> list[nn.Module]:
-    """The modules that these callables use: themselves, a method's owner, a partial's arguments or a closure's."""
+    """The modules that these callables are or use: a method's owner or its attributes, arguments, or a closure's."""
     candidates: list[object] = []
     for function in functions:
         if isinstance(function, functools.partial):
@@ -90,7 +90,11 @@ def networks_behind(*functions: object) -> list[nn.Module]:
             candidates += [*named.nonlocals.values(), *named.globals.values()]
         else:
             candidates.append(function)
-    owners = (candidate.__self__ if inspect.ismethod(candidate) else candidate for candidate in candidates)
+    owners: list[object] = []
+    for candidate in candidates:
+        owner = candidate.__self__ if inspect.ismethod(candidate) else candidate
+        is_wrapper = owner is not candidate and not isinstance(owner, nn.Module)
+        owners += getattr(owner, "__dict__", {}).values() if is_wrapper else [owner]
     return list({id(owner): owner for owner in owners if isinstance(owner, nn.Module)}.values())
 
 

@@ -47,7 +47,8 @@ class RunWriter:
     def __init__(
         self, folder: str | os.PathLike[str], training_seed: int | None = None, run: str | None = None
     ) -> None:
-        self.folder, self.training_seed, self.run = Path(folder), training_seed, run or new_run_id()
+        self.folder, self.run = Path(folder), run or new_run_id()
+        self.training_seed = None if training_seed is None else int(training_seed)
         self._records = RecordWriter(folder)
         self._summary_writer: Any = None
         self._unwritten: deque[Evaluation | HeldOutScores] = deque(maxlen=_MOST_UNWRITTEN)

@@ -33,7 +33,7 @@ class Identity(NamedTuple):
     run: str
     step: int
     training_seed: int | None
-    is_stamped: bool
+    has_run_id: bool
     logged_scores: dict[str, float]
 
 
@@ -43,7 +43,7 @@ class Checkpoint:
 
     Attributes:
         digest: of the file, or of the files in the folder.
-        is_stamped: whether the callback recorded the run in it.
+        has_run_id: whether the callback recorded the run in it.
         logged_scores: the held-out scores that the callback recorded in it for this step.
     """
 
@@ -52,7 +52,7 @@ class Checkpoint:
     run: str
     step: int
     training_seed: int | None
-    is_stamped: bool = field(default=False, compare=False)
+    has_run_id: bool = field(default=False, compare=False)
     logged_scores: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
@@ -78,10 +78,10 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, 
     return sorted(found.values(), key=lambda each: (each.training_seed or 0, each.run, each.step))
 
 
-def read_checkpoint(path: Path, glance: bool = False) -> dict[str, Any]:
+def read_checkpoint(path: Path, lazy: bool = False) -> dict[str, Any]:
     """A Lightning checkpoint's contents."""
     try:
-        contents = load_checkpoint(path, glance)
+        contents = load_checkpoint(path, lazy)
     except Exception as error:
         cause = re.search(r"Unsupported global: GLOBAL \S+", str(error))
         raise UnreadableCheckpoint(
@@ -106,7 +106,7 @@ def named_as_checkpoints(top: Path, with_best: bool = False) -> Iterator[Path]:
 
 def weights_digest(path: Path) -> str | None:
     """Of a Lightning checkpoint's ``state_dict`` alone. None for any other file."""
-    state = _contents(path, any_format=True).get("state_dict")
+    state = peek(path).get("state_dict")
     return None if state is None else digest_of(_tensor_bytes(each) for pair in leaves(state) for each in pair)
 
 
@@ -154,7 +154,7 @@ def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
 
 def identify(path: Path, origin: Path, name: str | None = None, any_format: bool = True) -> Identity:
     """What the contents say of a checkpoint, or else the path that it was first saved at."""
-    contents = _contents(path, any_format)
+    contents = peek(path, any_format)
     # The end of the path alone: further up, a number is a job's or a date.
     *above, _ = parts = origin.resolve().parts
     head, tail = "/".join(above[:-2]), "/".join(["", *parts[-3:]])
@@ -173,14 +173,15 @@ def identify(path: Path, origin: Path, name: str | None = None, any_format: bool
         state.get("run", run),
         contents.get("global_step", int(step[1] or step[2]) if step else 0),
         state.get("training_seed", int(seeds[-1]) if seeds else None),
-        is_stamped=bool(state),
+        has_run_id=bool(state),
         logged_scores=logged.get("scores", {}) if logged.get("step") == contents.get("global_step") else {},
     )
 
 
-def _contents(path: Path, any_format: bool) -> dict[str, Any]:
+def peek(path: Path, any_format: bool = True) -> dict[str, Any]:
+    """A Lightning checkpoint's contents, with its tensors left on the disk. Empty for a file of another format."""
     try:
-        return read_checkpoint(path, glance=True)
+        return read_checkpoint(path, lazy=True)
     except UnreadableCheckpoint:
         if any_format:
             return {}

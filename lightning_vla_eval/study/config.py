@@ -16,7 +16,9 @@ from lightning_vla_eval._arguments import InputError, instantiate
 from lightning_vla_eval.evaluation import Evaluator
 
 #: The Trainer's options that change a score.
-_TRAINER_OPTIONS = ("precision", "limit_val_batches", "reload_dataloaders_every_n_epochs")
+_TRAINER_OPTIONS = ("precision", "limit_val_batches")
+#: Those that a module or its data may ask the Trainer for.
+_SCHEDULE = ("max_steps", "max_epochs", "accumulate_grad_batches", "reload_dataloaders_every_n_epochs")
 _CALLBACK = "VLAEvalCallback"
 
 
@@ -66,6 +68,7 @@ class Config:
     trainer: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     file: Path | None = None
+    schedule: dict[str, int] = field(default_factory=dict)
 
     def build_callback(self) -> CallbackSettings:
         """The config's callback, or the defaults where it has none."""
@@ -99,19 +102,25 @@ def read_config(file: Path, name: str | None) -> Config:
         for key, base in (("model", "LightningModule"), ("data", "LightningDataModule"))
     )
     options = {key: trainer[key] for key in _TRAINER_OPTIONS if trainer.get(key)}
+    schedule = {key: trainer[key] for key in _SCHEDULE if type(trainer.get(key)) is int}
     callback = _callback(trainer.get("callbacks") or [], name, file)
-    return Config(model, data, callback, options, seed if type(seed) is int else None, file)
+    return Config(model, data, callback, options, seed if type(seed) is int else None, file, schedule)
 
 
 def _callback(entries: Any, name: str | None, file: Path) -> Section | None:
     ours = filter(_is_ours, entries if isinstance(entries, list) else [entries])
-    sections = [Section("callback", "Callback", entry, file) for entry in ours]
+    sections = [Section("callback", "Callback", _with_full_path(entry), file) for entry in ours]
     by_name = {section.described.get("init_args", {}).get("name"): section for section in sections}
     if name is None and len(by_name) <= 1:
         return next(iter(sections), None)
     if name not in by_name:
         raise InputError(f"Choose one of the VLAEvalCallbacks in {file} with --name. Their names: {list(by_name)}.")
     return by_name[name]
+
+
+def _with_full_path(entry: Any) -> Any:
+    entry = entry if isinstance(entry, dict) else {"class_path": entry}
+    return entry | {"class_path": f"lightning_vla_eval.{_CALLBACK}"} if entry["class_path"] == _CALLBACK else entry
 
 
 def _is_ours(entry: Any) -> bool:

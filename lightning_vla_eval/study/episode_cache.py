@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.records.files import append_lines, read_lines
@@ -42,7 +43,7 @@ class EpisodeCache:
         self.update(episode for episodes in found for episode in episodes)
 
     def append(self, *episodes: Episode) -> None:
-        """Store episodes. Call it before any other result is stored too, but no sooner: it claims the folder."""
+        """Store episodes. The first call writes the heading, after which other work on this checkpoint is refused."""
         append_lines(self._path, [*([] if self._has_heading else [self._identity]), *map(vars, episodes)])
         self._has_heading = True
 
@@ -69,7 +70,7 @@ class EpisodeCache:
             raise InputError(f"{file} is damaged. Remove it to evaluate {self.checkpoint.path} anew.") from None
         if not lines:
             return None
-        if not (unlike := differences(self._identity, lines[0])):
+        if not (unlike := differences(self._identity, _without_own_digests(lines[0], self._identity))):
             self._has_heading |= file == self._path
             return episodes
         if not overwrite:
@@ -79,6 +80,16 @@ class EpisodeCache:
             )
         file.unlink()
         return None
+
+
+def _without_own_digests(stored: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored a digest after the names of this package's own classes too."""
+    names = {present.get("suite"), *present["code"]}
+
+    def migrated(source: Any) -> Any:
+        return name if (name := str(source).split(" ")[0]) in names else source
+
+    return stored | {"code": list(map(migrated, stored.get("code", ()))), "suite": migrated(stored.get("suite"))}
 
 
 def _order(job: Job) -> tuple[str, str, int]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from lightning_vla_eval.study.checkpoints import Checkpoint
 from lightning_vla_eval.study.episode_cache import FOLDER_NAME, EpisodeCache
 from lightning_vla_eval.study.loading import CheckpointLoader
 from lightning_vla_eval.study.plan import Plan
-from lightning_vla_eval.study.reproduction import TrainingLogs, unlike_episodes, unlike_scores
+from lightning_vla_eval.study.reproduction import ReproductionWarning, TrainingLogs, unlike_episodes, unlike_scores
 
 #: How many of training's episodes are played again, where nothing else can be compared with its logs.
 _REPLAYED_EPISODES = 10
@@ -112,51 +113,57 @@ class CheckpointScorer:
     def score(self, plan: Plan, cache: EpisodeCache, origin: Path | None = None) -> Scored:
         """Give the cache's checkpoint all its results. ``origin`` is where it was saved, if this is a copy."""
         checkpoint, jobs = cache.checkpoint, plan.rollouts.jobs() if plan.rollouts else []
-        key, blank = (
-            (checkpoint.run, plan.name, checkpoint.step),
-            plan.configs[checkpoint].build_callback().make_evaluator(),
-        )
-        scores, stored = (
-            self._scores.get(key, {}) if cache.is_begun else {},
-            self._evaluations.get(key) if jobs else None,
-        )
-        result = replace(blank.empty_result, scores=scores, suite=plan.rollouts.suite if plan.rollouts else None)
-        missing = cache.missing(jobs)
-        if stored and not missing and stored.episodes == cache.episodes(jobs):
-            result = replace(result, episodes=stored.episodes, protocol=stored.protocol)
-        else:
-            missing = missing or jobs[-1:]  # the protocol is known only once the policy has acted
         self.writer.run, self.writer.training_seed = checkpoint.run, checkpoint.training_seed
-
-        def store(part: Result) -> None:
-            cache.append()
-            self.writer.store(part, checkpoint.step)
-
-        def fill_in(evaluator: Evaluator, policy: Any, context: Any) -> Result:
-            whole = result
-            if not scores:
-                held_out = evaluator.evaluate(policy, rollouts=False, context=context)
-                whole = replace(whole, scores=held_out.scores, sampled_chunks=held_out.sampled_chunks)
-                plan.team.on_rank_zero(lambda: store(held_out) if held_out.scores else None)
-            if missing:
-                options: dict = {"context": context, "jobs": missing, "on_episode": cache.append}
-                played = evaluator.evaluate(policy, held_out=False, videos=True, **options)
-                cache.update(played.episodes)
-                played = replace(played, episodes=cache.episodes(jobs))
-                whole = replace(whole, episodes=played.episodes, protocol=played.protocol)
-                plan.team.on_rank_zero(lambda: store(played))
-            return whole
-
-        if missing or not (scores or (jobs and plan.max_examples == 0)):
-            result = self._loader.run(plan, checkpoint, fill_in)
+        result, stored = self._stored(plan, cache, jobs)
+        # Without a whole record, one episode at least is played: the protocol is known only once the policy has acted.
+        missing = [] if stored else cache.missing(jobs) or jobs[-1:]
+        if missing or not (result.scores or (jobs and plan.max_examples == 0)):
+            result = self._loader.run(plan, checkpoint, partial(self._complete, plan, cache, result, missing))
         saved = replace(checkpoint, path=origin or checkpoint.path)
         if mismatch := self._compare_with_logs(plan, checkpoint, saved, result):
             mismatch = f"{saved.path} does not reproduce step {saved.step} of its run: {mismatch}"
-            plan.team.on_rank_zero(lambda: warnings.warn(mismatch, stacklevel=2))
-        evaluation = result.records(checkpoint.run, checkpoint.step, checkpoint.training_seed)[1]
-        return Scored(
-            saved, result.scores, evaluation if missing else stored, len(jobs) - len(missing), mismatch, result
-        )
+            plan.team.on_rank_zero(lambda: warnings.warn(mismatch, ReproductionWarning, stacklevel=2))
+        evaluation = stored or result.records(checkpoint.run, checkpoint.step, checkpoint.training_seed)[1]
+        return Scored(saved, result.scores, evaluation, len(jobs) - len(missing), mismatch, result)
+
+    def _stored(self, plan: Plan, cache: EpisodeCache, jobs: Sequence[Job]) -> tuple[Result, Evaluation | None]:
+        """What the folder holds of this evaluation, and the record of its rollouts if that is whole."""
+        key = cache.checkpoint.run, plan.name, cache.checkpoint.step
+        result = plan.configs[cache.checkpoint].build_callback().make_evaluator().empty_result  # it knows the modes
+        scores = self._scores.get(key, {}) if cache.is_begun and plan.max_examples != 0 else {}
+        result = replace(result, scores=scores, suite=plan.rollouts.suite if plan.rollouts else None)
+        stored = self._evaluations.get(key)
+        if stored is None or cache.missing(jobs) or stored.episodes != cache.episodes(jobs):
+            return result, None
+        return replace(result, episodes=stored.episodes, protocol=stored.protocol), stored
+
+    def _complete(
+        self,
+        plan: Plan,
+        cache: EpisodeCache,
+        result: Result,
+        missing: list[Job],
+        evaluator: Evaluator,
+        policy: Any,
+        context: Any,
+    ) -> Result:
+        """Add what the result lacks, and store each part as soon as it is there."""
+
+        def store(part: Result) -> None:
+            cache.append()
+            self.writer.store(part, cache.checkpoint.step)
+
+        if not result.scores and (held_out := evaluator.evaluate(policy, rollouts=False, context=context)).scores:
+            result = replace(result, scores=held_out.scores, sampled_chunks=held_out.sampled_chunks)
+            plan.team.on_rank_zero(partial(store, held_out))
+        if missing:
+            options: dict = {"context": context, "jobs": missing, "on_episode": cache.append}
+            played = evaluator.evaluate(policy, held_out=False, videos=True, **options)
+            cache.update(played.episodes)
+            played = replace(played, episodes=cache.episodes(plan.required_rollouts().jobs()))
+            result = replace(result, episodes=played.episodes, protocol=played.protocol)
+            plan.team.on_rank_zero(partial(store, played))
+        return result
 
     def play(self, plan: Plan, cache: EpisodeCache, jobs: Sequence[Job]) -> list[Episode]:
         """These episodes of the cache's checkpoint, of any split. Only those that the cache lacks are played."""

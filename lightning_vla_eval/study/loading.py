@@ -1,19 +1,23 @@
-"""Builds a checkpoint's module anew, and evaluates it inside a real ``Trainer.validate``, as training did."""
+"""Builds a checkpoint's module and data anew, and evaluates it inside a real ``Trainer.validate``.
 
+The patches here are on public methods, and on objects that were built for this one checkpoint.
+"""
+
+import gc
 import json
 import logging
-import random
+import os
 import signal
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-import numpy as np
 import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -23,7 +27,7 @@ from lightning_vla_eval.evaluation import Evaluator, RolloutRunner
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, no_progress, progress_bar, seed_rng
 from lightning_vla_eval.evaluation.trainer import NoBatches, module_policy, overrides
 from lightning_vla_eval.policy.protocol import Policy, networks_of
-from lightning_vla_eval.study.checkpoints import Checkpoint, callback_state, read_checkpoint
+from lightning_vla_eval.study.checkpoints import Checkpoint, callback_state, peek, read_checkpoint
 from lightning_vla_eval.study.plan import Plan
 
 T = TypeVar("T")
@@ -31,72 +35,82 @@ Work = Callable[[Evaluator, Policy, InferenceContext], T]
 _OtherCallback: Any = pytorch_lightning.Callback
 
 
-@dataclass
-class _Shared:
-    """What the checkpoints of one config and training seed share: the data, which may take long to set up."""
-
-    key: str
-    evaluator: Evaluator
-    make_policy: Callable[[Any], Policy] | None
-    has_own_loader: bool
-    data: Any
-    #: The RNG state once the data was set up, which the module's ``setup`` goes on from.
-    rng_state: tuple[Any, ...] | None = None
-
-
 class CheckpointLoader:
-    """Runs work on one checkpoint at a time, each with a module of its own. All share the runner's workers."""
+    """Runs work on one checkpoint at a time. They share the runner's workers, and nothing of their models or data."""
 
     def __init__(self, runner: RolloutRunner | None) -> None:
         self._runner = runner
-        self._shared: _Shared | None = None
+        # One evaluator for each set of settings, so that it warns once. It holds no model.
+        self._evaluators: dict[str, Evaluator] = {}
 
     def run(self, plan: Plan, checkpoint: Checkpoint, work: Work[T]) -> T:
         """Call ``work(evaluator, policy, context)`` at the point of a validation where the callback evaluates."""
+        # A module and its Trainer refer to each other, so only a collection frees the weights. It takes a tenth of a
+        # second unless it can skip the older objects.
+        gc.freeze()
+        try:
+            with isolate_rng():
+                return self._build_and_run(plan, checkpoint, work)
+        finally:
+            gc.collect()
+            gc.unfreeze()
+
+    def _build_and_run(self, plan: Plan, checkpoint: Checkpoint, work: Work[T]) -> T:
         config = plan.configs[checkpoint]
-        seed = next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0)
-        key = json.dumps([plan.settings(checkpoint), seed])
-        with isolate_rng():
-            # In LightningCLI's order, so that a random split holds out what it held out in training.
-            seed_rng(seed)
-            module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
-            if self._shared is None or self._shared.key != key:
-                self._shared, data, callback = None, config.data and config.data.build(), config.build_callback()
-                limit = config.trainer.get("limit_val_batches")
-                changes = {} if plan.max_examples is None else {"max_examples": plan.max_examples}
-                evaluator = callback.make_evaluator(
-                    distributed=plan.team, max_batches=limit if isinstance(limit, int) else None, **changes
-                )
-                evaluator.runner = self._runner
-                self._shared = _Shared(key, evaluator, callback.policy, evaluator.dataloader is not None, data)
-            return _Validation(plan, checkpoint, self._shared, work).run(module)
+        # In LightningCLI's order, so that a random split holds out what it held out in training.
+        seed_rng(seed := next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0))
+        module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
+        data, callback = config.data and config.data.build(), config.build_callback()
+        limit = config.trainer.get("limit_val_batches")
+        changes = {"max_batches": limit if isinstance(limit, int) else None, "distributed": plan.team}
+        changes |= {} if plan.max_examples is None else {"max_examples": plan.max_examples}
+        fresh = callback.make_evaluator(**changes)
+        evaluator = self._evaluators.setdefault(json.dumps([plan.settings(checkpoint), seed]), fresh)
+        evaluator.runner, evaluator.dataloader = self._runner, fresh.dataloader
+        try:
+            return _Validation(plan, checkpoint, evaluator, callback.policy, work).run(module, data)
+        finally:
+            evaluator.forget_data()
 
 
 class _Validation(Callback, _OtherCallback):
     """One ``Trainer.validate`` without batches, in which the module starts as it does in ``fit``."""
 
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, shared: _Shared, work: Work[Any]) -> None:
-        self._plan, self._checkpoint, self._shared, self._work = plan, checkpoint, shared, work
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator, make_policy: Any, work: Work[Any]
+    ) -> None:
+        self._plan, self._checkpoint, self._evaluator = plan, checkpoint, evaluator
+        self._make_policy, self._work = make_policy, work
         self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        self._until_validation = ExitStack()
+        self._until_validation, self._until_done = ExitStack(), ExitStack()
         self._results: list[Any] = []
         self._error: BaseException | None = None
 
-    def run(self, module: Any) -> Any:
-        with ExitStack() as undo:
+    def run(self, module: Any, data: Any) -> Any:
+        """Validate, and return what the work gave."""
+        ranks = self._plan.team
+        with self._until_done as undo, self._until_validation as early:
+            undo.callback(self._restore_signal_handlers)
             for log in map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning", "lightning.fabric")):
                 undo.callback(log.setLevel, log.level)
                 log.setLevel(max(log.level, logging.WARNING))
-            trainer = _make_trainer(module, self._plan, self._plan.configs[self._checkpoint].trainer, self)
-            undo.callback(self._restore_signal_handlers)
-            # "fit" is the stage that training set up, and the only one that every module knows.
-            hooks = patch.multiple(
-                module, setup=partial(_for_fit, module.setup), prepare_data=_nothing, validation_step=_nothing
+            trainer = _make_trainer(
+                module, self._plan, self._checkpoint, self, undo.enter_context(tempfile.TemporaryDirectory())
             )
-            undo.enter_context(self._until_validation).enter_context(hooks)
-            undo.enter_context(patch.object(trainer.strategy, "setup", partial(self._restore, trainer.strategy.setup)))
+            for part in (module,) if data is None else (data, module):
+                part.trainer = trainer
+                # Each rank has a Trainer of its own, which would prepare the data on all of them.
+                is_preparer = not (ranks.local_rank if part.prepare_data_per_node else ranks.rank)
+                ranks.gather(part.prepare_data if is_preparer else _nothing)
+                # "fit" is the stage that training set up, and the only one that every module knows.
+                early.enter_context(patch.multiple(part, setup=partial(_for_fit, part.setup), prepare_data=_nothing))
+                undo.enter_context(patch.object(part, "teardown", partial(_for_fit, part.teardown)))
+            early.enter_context(patch.multiple(module, validation_step=_nothing, configure_callbacks=_nothing))
+            early.enter_context(patch.object(trainer.strategy, "setup", partial(self._restore, trainer.strategy.setup)))
+            # Outside an interactive job, Lightning would load a checkpoint that a requeue left in the working folder.
+            early.enter_context(patch.dict(os.environ, SLURM_JOB_NAME="interactive"))
             try:
-                trainer.validate(module, NoBatches(), verbose=False)
+                trainer.validate(module, datamodule=data, verbose=False)
             except SystemExit as exit:  # Lightning turns Ctrl-C into it
                 raise (self._error or exit) from None
             except Exception:
@@ -104,35 +118,22 @@ class _Validation(Callback, _OtherCallback):
                     raise
         return self._results[0]
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        shared, ranks = self._shared, self._plan.team
-        if (data := shared.data) is not None:
-            trainer.datamodule, data.trainer = data, trainer
-        if shared.rng_state is None:
-            # Each rank has a Trainer of its own, which would prepare the data on all of them.
-            parts = [
-                each
-                for each in (data, pl_module)
-                if each and not (ranks.local_rank if each.prepare_data_per_node else ranks.rank)
-            ]
-            ranks.gather(lambda: len([type(part).prepare_data(part) for part in parts]))
-            if data is not None:
-                data.setup("fit")
-                data.teardown = _nothing  # the next checkpoint needs it too
-            shared.rng_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        for set_state, state in zip(
-            (random.setstate, np.random.set_state, torch.set_rng_state), shared.rng_state, strict=True
-        ):
-            set_state(state)  # type: ignore[operator]
-
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._until_validation.close()
+        self._restore_signal_handlers()  # Lightning's would put off a SIGTERM until all the work is done
+        if trainer.received_sigterm:
+            signal.raise_signal(signal.SIGTERM)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._restore_signal_handlers()  # Lightning's would put off a SIGTERM until all the work is done
-        with module_policy(trainer, self._shared.make_policy) as (policy, context):
+        with module_policy(trainer, self._make_policy) as (policy, context):
             context = replace(context, progress=no_progress if self._plan.team.rank else progress_bar)
-            self._results.append(self._work(self._shared.evaluator, policy, context))
+            self._results.append(self._work(self._evaluator, policy, context))
+        # The end hooks have no outputs to work on. As in a sanity check at step 0, what they write for a step then
+        # replaces nothing that training wrote.
+        trainer.fit_loop.load_state_dict(self._no_progress)
+        trainer.sanity_checking = True
+        self._until_done.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._error = exception
@@ -140,26 +141,23 @@ class _Validation(Callback, _OtherCallback):
     def _restore(self, setup_strategy: Callable[[Any], None], trainer: Any) -> None:
         """Once the module is on its device: start it as ``fit`` does, and then load what training made of it."""
         setup_strategy(trainer)
-        module, data, evaluator = trainer.lightning_module, self._shared.data, self._shared.evaluator
-        contents = {} if self._plan.load else read_checkpoint(self._checkpoint.path)
-        _start_as_in_fit(module, keep_weights=not contents)
-        if contents:
-            _load(module, data, contents, self._checkpoint)
-        restore_progress = partial(_restore_progress, trainer, contents)
-        if trainer.reload_dataloaders_every_n_epochs:  # otherwise the loaders are those of the first epoch
-            restore_progress()
-        source, state = data or module, callback_state(contents, self._plan.name)
+        module, evaluator, path = trainer.lightning_module, self._evaluator, self._checkpoint.path
+        source = module if trainer.datamodule is None else trainer.datamodule
+        evaluator.training_dataloader = _start_as_in_fit(trainer, source, with_hooks=not self._plan.load)
+        contents = peek(path) if self._plan.load else _load(trainer, self._checkpoint)
+        self._no_progress = trainer.fit_loop.state_dict()
+        progress = contents.get("loops", {}).get("fit_loop", self._no_progress)
+        # Unless it reloads them, training has the loaders of its first epoch.
+        trainer.fit_loop.load_state_dict(progress if trainer.reload_dataloaders_every_n_epochs else self._no_progress)
         if evaluator.max_examples != 0:
-            if not self._shared.has_own_loader and overrides(source, "val_dataloader"):
+            if evaluator.dataloader is None and overrides(source, "val_dataloader"):
                 evaluator.dataloader = source.val_dataloader()
-            if state.get("leak"):
-                evaluator.warn_once("leak", f"When {self._checkpoint.path} was trained: {state['leak']}")
-            # Where `setup` has not built the training set, asking for it could take longer than the evaluation.
-            is_built = overrides(type(source), "setup") and overrides(source, "train_dataloader")
-            if "leak" not in state and is_built and evaluator.training_dataloader is None:
-                with suppress(OSError):  # this machine may hold the held-out data alone
-                    evaluator.training_dataloader = source.train_dataloader()
-        restore_progress()
+            if leak := callback_state(contents, self._plan.name).get("leak"):
+                evaluator.warn_once("leak", f"When {path} was trained: {leak}")
+        trainer.fit_loop.load_state_dict(progress)  # a policy may depend on global_step or current_epoch
+        self._until_validation.enter_context(patch.object(source, "val_dataloader", _no_batches))
+        self._until_validation.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # Lightning's remarks on that loader
 
     def _restore_signal_handlers(self) -> None:
         for number, handler in self._handlers.items():
@@ -177,23 +175,27 @@ class _PolicyModule(LightningModule):
 
 def _as_module(loaded: Any) -> Any:
     if hasattr(loaded, "on_validation_start"):  # from either of Lightning's namespaces
-        return loaded
+        return getattr(loaded, "_orig_mod", loaded)  # torch.compile's wrapper does not pass patches on
     if not isinstance(loaded, Policy):
         raise InputError(f"load must return a LightningModule or a Policy, got {type(loaded).__name__}.")
     return _PolicyModule(loaded)
 
 
-def _make_trainer(module: Any, plan: Plan, options: dict[str, Any], callback: Callback) -> Any:
-    """A Trainer of the module's namespace on one device, which takes no notice of a launcher and prints nothing."""
+def _make_trainer(module: Any, plan: Plan, checkpoint: Checkpoint, callback: Callback, scratch: str) -> Any:
+    """A Trainer of the module's namespace on one device. It takes no notice of a launcher, and logs to nowhere."""
     namespace = "pytorch_lightning" if isinstance(module, pytorch_lightning.LightningModule) else "lightning.pytorch"
     devices: Any = 1
     if plan.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() and plan.team.size > 1:
         devices = [plan.team.local_rank % torch.cuda.device_count()]  # SLURM may show each task its own GPU alone
         torch.cuda.set_device(devices[0])
+    config, logger = plan.configs[checkpoint], import_module(f"{namespace}.loggers.logger").DummyLogger
     return import_module(namespace).Trainer(
-        **options | {"limit_val_batches": 1.0, "accelerator": plan.accelerator, "devices": devices},
+        **{"max_epochs": -1} | config.schedule,  # estimated_stepping_batches needs it, and only `fit` sets it
+        precision=config.trainer.get("precision"),
+        accelerator=plan.accelerator,
+        devices=devices,
         plugins=[import_module(f"{namespace}.plugins.environments").LightningEnvironment()],
-        logger=import_module(f"{namespace}.loggers.logger").DummyLogger(),  # a hook may use self.logger
+        logger=type("DummyLogger", (logger,), {"log_dir": scratch, "save_dir": scratch})(),  # hooks may use these
         callbacks=[callback],
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -201,25 +203,40 @@ def _make_trainer(module: Any, plan: Plan, options: dict[str, Any], callback: Ca
     )
 
 
-def _start_as_in_fit(module: Any, keep_weights: bool) -> None:
-    """Call the hooks in which a module sets up what its checkpoints lack, such as a normaliser."""
-    hooks = [hook for hook in ("on_fit_start", "on_train_start") if overrides(module, hook)]
-    loaded = (
-        {name: value.to("cpu", copy=True) for name, value in module.state_dict().items() if torch.is_tensor(value)}
-        if hooks and keep_weights
-        else {}
-    )
-    for hook in hooks:
+def _start_as_in_fit(trainer: Any, source: Any, with_hooks: bool) -> Any:
+    """Run the parts of ``fit``'s start that set up what checkpoints lack, such as a normaliser.
+
+    Returns:
+        The training loader, where it has been built.
+    """
+    module, loader = trainer.lightning_module, None
+
+    def call(hook: str) -> None:
         try:
-            getattr(module, hook)()
+            with patch.multiple(module, log=_nothing, log_dict=_nothing):  # no loop is running
+                getattr(module, hook)()
         except Exception as error:  # it may need an optimizer, or another part of a Trainer that trains
-            message = f"{type(module).__name__}.{hook} raised {error!r} outside of training."
-            warnings.warn(f"{message} If the policy needs what it sets up, the scores are wrong.", stacklevel=1)
-    if loaded:
-        module.load_state_dict(loaded, strict=False)
+            name = f"{type(module).__name__}.{hook}"
+            warnings.warn(
+                f"{name} raised {error!r} outside of training. Check that the policy does not need it.", stacklevel=1
+            )
+
+    if with_hooks:
+        call("on_fit_start")
+    with suppress(Exception):  # this machine may lack the training data, or the process group that its sampler needs
+        if with_hooks and overrides(module, "on_train_start"):
+            trainer.fit_loop.setup_data()
+            loader = trainer.train_dataloader
+        elif overrides(type(source), "setup"):  # otherwise, building it could take longer than the evaluation
+            loader = source.train_dataloader()
+    if with_hooks:
+        call("on_train_start")
+    return loader
 
 
-def _load(module: Any, data: Any, contents: dict[str, Any], checkpoint: Checkpoint) -> None:
+def _load(trainer: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Load a checkpoint into the module and the data module, and return its contents."""
+    module, data, contents = trainer.lightning_module, trainer.datamodule, read_checkpoint(checkpoint.path)
     module.on_load_checkpoint(contents)
     try:
         module.load_state_dict(contents["state_dict"], strict=module.strict_loading)
@@ -234,16 +251,15 @@ def _load(module: Any, data: Any, contents: dict[str, Any], checkpoint: Checkpoi
                 f"{module.hparams[key]!r}.",
                 stacklevel=2,
             )
-
-
-def _restore_progress(trainer: Any, contents: dict[str, Any]) -> None:
-    """Give the Trainer the checkpoint's ``global_step`` and ``current_epoch``, which a policy may depend on."""
-    if progress := contents.get("loops", {}).get("fit_loop"):
-        trainer.fit_loop.load_state_dict(progress)
+    return contents
 
 
 def _for_fit(hook: Callable[[str], None], stage: str) -> None:
     hook("fit")
+
+
+def _no_batches() -> NoBatches:
+    return NoBatches()
 
 
 def _nothing(*_: Any, **__: Any) -> None:

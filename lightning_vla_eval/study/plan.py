@@ -49,13 +49,13 @@ class Plan:
         return replace(self, rollouts=replace(self.required_rollouts(), **given)) if given else self
 
     def narrowed(self, episodes: int | None, max_examples: int | None, **changes: Any) -> "Plan":
-        """As :meth:`playing`, but 0 ``episodes`` leave the rollouts out, and ``workers`` then mean nothing."""
+        """With a command's options, as in :meth:`playing`. 0 ``episodes`` leave the rollouts out."""
         check_count("max_examples", max_examples or 0, minimum=0)
         plan = replace(self, max_examples=max_examples, rollouts=None if episodes == 0 else self.rollouts)
         return plan.playing(episodes=episodes or None, **changes | ({} if plan.rollouts else {"workers": None}))
 
     def as_in_training(self) -> "Plan":
-        """On the scenes that the config's callback plays, which are no test scenes unless it says so."""
+        """With the split, episodes and conditions that the config's callback plays, or else on the validation split."""
         if self.rollouts is None:
             return self
         own = next(iter(self.configs.values())).build_callback().make_evaluator().rollouts
@@ -96,7 +96,7 @@ class Plan:
             part.described if part else {} for part in (config.model, config.data, config.callback)
         )
         options = {key: value for key, value in callback.get("init_args", {}).items() if key != "metrics" or value}
-        # As written, too: a suite may leave arguments out of its protocol.
+        # The suite's arguments as the config gives them, since its protocol may leave some out.
         options["rollouts"] = {key: (options.get("rollouts") or {}).get(key) for key in ("suite", "prepare")}
         parts = {"model": model, "data": data, "callback": options, "trainer": config.trainer}
         return as_stored(parts | {"max_examples": self.max_examples} | _settings_of(self.rollouts))
@@ -158,10 +158,10 @@ def make_plan(
         configs[checkpoint] = own
     first_users = {id(own): checkpoint for checkpoint, own in reversed(configs.items())}
     (first, callback), *others = ((each, configs[each].build_callback()) for each in first_users.values())
-    rollouts = _for_publishing(callback.make_evaluator().rollouts, suite)
+    rollouts = _test_rollouts(callback.make_evaluator().rollouts, suite)
     for checkpoint, other in others:
         if unlike := differences(
-            _identity_of(rollouts), _identity_of(_for_publishing(other.make_evaluator().rollouts, suite))
+            _identity_of(rollouts), _identity_of(_test_rollouts(other.make_evaluator().rollouts, suite))
         ):
             raise InputError(
                 f"The configs of {first.path} and {checkpoint.path} ask for different rollouts: "
@@ -195,6 +195,8 @@ def _source(code: Any) -> str:
     code = code["class_path"] if isinstance(code, dict) else code
     code = pkgutil.resolve_name(code) if isinstance(code, str) else code
     code = code if hasattr(code, "__qualname__") else type(code)
+    if str(code.__module__).startswith("lightning_vla_eval."):  # the library's version stands for its code
+        return code.__qualname__
     file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")
     return f"{code.__qualname__} {digest_of([file.read_bytes()]) if file.is_file() else ''}"
 
@@ -209,8 +211,8 @@ def _imported(path: str) -> Load:
     return function
 
 
-def _for_publishing(during_training: Rollouts | None, suite: Suite | None) -> Rollouts | None:
-    """How a policy is driven carries over. What was cut down to save time in training does not."""
+def _test_rollouts(during_training: Rollouts | None, suite: Suite | None) -> Rollouts | None:
+    """Training's rollouts on the test split, with the suite's default number of episodes and all its conditions."""
     if during_training is None:
         return None if suite is None else Rollouts(suite, split="test")
     suite = suite or during_training.suite

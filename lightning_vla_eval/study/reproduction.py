@@ -6,15 +6,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_vla_eval.analysis.gaps import mcnemar
 from lightning_vla_eval.records import Episode, Evaluation, read_records, read_scores
 from lightning_vla_eval.study.checkpoints import Checkpoint
+from lightning_vla_eval.study.episode_cache import FOLDER_NAME
 
 #: How far a held-out score may differ, as a share of its size. Another device rounds differently.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
+_LEVEL = 0.01
 _ADVICE = (
-    "The model, the data or the code may have changed, or training may have set something up that the checkpoint "
-    "lacks, such as a callback's averaged weights."
+    "The config, the data or the code may differ from training's, or training may have set something up that the "
+    "checkpoint lacks, such as a callback's averaged weights."
 )
+
+
+class ReproductionWarning(UserWarning):
+    """A checkpoint's scores are not those that training logged for it."""
 
 
 class TrainingLogs:
@@ -29,7 +36,7 @@ class TrainingLogs:
         """The held-out scores and the rollouts of the checkpoint's step. Either may be missing."""
         folders = [*checkpoint.path.resolve().parents[:4], *([config.resolve().parent] if config else [])]
         # A folder with progress/ was written by a command, and not by training.
-        folders = [folder for folder in folders if not (folder / "progress").is_dir()]
+        folders = [folder for folder in folders if not (folder / FOLDER_NAME).is_dir()]
         scores, played = (self._record(read, folders, checkpoint, name) for read in (read_scores, _read_quietly))
         return checkpoint.logged_scores or (scores.scores if scores else {}), played
 
@@ -41,7 +48,7 @@ class TrainingLogs:
                     records = self._read[read, folder] = read(folder)
             # A checkpoint of weights alone holds no run's id, so it is taken for that of a folder with one run.
             is_only_run = (
-                not checkpoint.is_stamped and len({each.run for each in records}) == 1 and folder in folders[:2]
+                not checkpoint.has_run_id and len({each.run for each in records}) == 1 and folder in folders[:2]
             )
             for record in records:
                 if record.key[1:] == (name, checkpoint.step) and (record.run == checkpoint.run or is_only_run):
@@ -76,7 +83,7 @@ def unlike_episodes(logged: Sequence[Episode], played: Sequence[Episode]) -> str
     ]
     lost, gained = pairs.count((True, False)), pairs.count((False, True))
     # Other batches change a network's last bits, which turns a few outcomes either way.
-    if abs(lost - gained) <= 1.5 * math.sqrt(lost + gained):
+    if mcnemar(lost, gained) >= _LEVEL and abs(lost - gained) < max(3, 0.7 * len(pairs)):
         return None
     before, after = (sum(side) for side in zip(*pairs, strict=True))
     return f"training logged {before} successes in {len(pairs)} episodes, but the same ones give {after} now. {_ADVICE}"

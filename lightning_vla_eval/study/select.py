@@ -69,7 +69,8 @@ def select_checkpoint(plan: Plan, output: str | os.PathLike[str], budget: int = 
     check_count("budget", budget)
     folder, plan = Path(output), plan.playing(split="test")
     without_data = replace(plan, max_examples=0)
-    caches = {cache.checkpoint: cache for cache in open_caches(without_data, folder)}  # a refusal should come first
+    # Opened now, as a refusal should come first. With the default subset, the folder is that of the rollouts alone.
+    caches = {cache.checkpoint: cache for cache in open_caches(plan if plan.max_examples else without_data, folder)}
     with closing(CheckpointScorer(plan, folder)) as scorer:
         entrants = _rank(without_data, folder / "race", budget, scorer)
         confirmed = scorer.score(plan, caches[entrants[0].checkpoint])
@@ -85,7 +86,7 @@ def select_checkpoint(plan: Plan, output: str | os.PathLike[str], budget: int = 
 
 def _rank(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> list[Entrant]:
     candidates, held = list(plan.configs), plan.required_rollouts().suite.split_size("selection")
-    # Nobody plays more than half of what all play together.
+    # The last two play the same scenes, so neither can take more than half of the whole budget.
     most = max(1, min(budget * len(candidates) // 2, budget * len(candidates) if held is None else held))
     plan = plan.playing(split="selection", conditions=[REFERENCE], episodes=most)
     caches, jobs = [EpisodeCache(folder, plan, each) for each in candidates], plan.required_rollouts().jobs()

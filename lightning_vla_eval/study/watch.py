@@ -149,7 +149,7 @@ class _Watcher:
         ((as_copy, config),) = plan.configs.items()
         found, weights = files.identify(copy, origin, plan.name), files.weights_digest(copy) or as_copy.digest
         # One id for all that hold none, even where their paths do not show that they belong together.
-        run = found.run if found.is_stamped else state.run
+        run = found.run if found.has_run_id else state.run
         if state.weights.get(key := f"{run} {found.step}") == weights:
             return None  # a twin, such as last.ckpt
         seed = config.seed if found.training_seed is None else found.training_seed
@@ -180,7 +180,7 @@ class _Watcher:
             "monitor": monitor,
             "origin": os.path.relpath(origin.resolve(), self._folder.resolve()),
         }
-        return Watched(scored, monitor, value, state.offer(value, modes[monitor], copy=copy.name, **details))
+        return Watched(scored, monitor, value, state.update_best(value, modes[monitor], copy=copy.name, **details))
 
     def _check_unchanged(self, settings: dict) -> None:
         if self.state.weights and (unlike := differences(settings, self.state.settings or {})):

@@ -51,7 +51,7 @@ class WatchState:
         with replacing(folder / WATCH_FILE) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
-    def offer(self, value: float, mode: str, **details: Any) -> bool:
+    def update_best(self, value: float, mode: str, **details: Any) -> bool:
         """Record a checkpoint as the best if its monitored ``value`` is. Returns whether it was.
 
         ``mode`` is ``"min"`` or ``"max"``. A tie keeps the earlier checkpoint, as ``ModelCheckpoint`` does.

@@ -13,13 +13,16 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from lightning_vla_eval import VLAEvalCallback
 from tests.toys import Demos, Flow, FlowWithLoop, History, loader, make_trainer, scores, seeded
 
-pytestmark = pytest.mark.filterwarnings("ignore:`training_step` returned `None`", "ignore:Found . module")
+pytestmark = pytest.mark.filterwarnings("ignore:Found . module")
 MODULE_RNG = np.random.default_rng(0)
 
 
 class Frozen(Flow):
     def training_step(self, batch, batch_idx):
-        torch.rand(5)
+        return torch.rand(5).sum() * self.head.bias.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
 
 
 class FrozenWithLoop(Frozen):

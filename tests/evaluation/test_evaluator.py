@@ -203,13 +203,42 @@ def test_a_plain_loop_gets_curves_clips_and_records_that_report_reads():
     assert (report.source.steps, report.conditions[0].mean) == ({3: 30}, 1)
 
 
+def test_the_networks_of_a_plain_object_whose_method_samples_are_put_in_eval_mode():
+    class Workspace:
+        def __init__(self):
+            self.norm = torch.nn.BatchNorm1d(3)
+
+        def sample(self, observation, noise):
+            return self.norm(observation["observation.state"])[:, :1, None] + noise
+
+    workspace = Workspace()
+    Evaluator(dataloader=held_out()).evaluate(SamplerPolicy(workspace.sample, noise_shape=CHUNK))
+    assert workspace.norm.num_batches_tracked == 0 and workspace.norm.training
+
+
+def test_a_held_out_set_that_grows_is_chosen_again():
+    data = held_out(4)
+    evaluator = Evaluator(dataloader=data, metrics={"counted": CountedValues()})
+    evaluator.evaluate(noisy_policy())
+    vars(data.dataset).update(vars(Demos(9)))
+    assert evaluator.evaluate(noisy_policy()).scores["val/counted"] == pytest.approx(counted_sum(Demos(9)))
+
+
+class MeanTarget(MeanMetric):
+    def update(self, samples, target, mask):
+        super().update(target[mask])
+
+
 def accelerate_loop():
     from accelerate import Accelerator
 
     accelerator, module = Accelerator(cpu=True), seeded()
     module.body[1].running_mean += accelerator.process_index  # as training leaves it
     module.head, data = accelerator.prepare(module.head, DataLoader(Demos(11), 4))
-    own = {"counted": CountedValues()}
+    own = {"counted": CountedValues(), "unsynced": MeanTarget(sync_on_compute=False)}
+    stream = accelerator.prepare(DataLoader(Stream(Demos(11)), 4))
+    streamed = Evaluator(dataloader=stream, metrics=own).evaluate(noisy_policy())
+    assert streamed.scores["val/counted"] == pytest.approx(counted_sum(Demos(11)))
     with (
         Evaluator(dataloader=data, rollouts=slider(), metrics=own) as evaluator,
         RunWriter(f"run{accelerator.num_processes}") as writer,

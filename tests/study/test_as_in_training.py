@@ -1,9 +1,12 @@
 """Saved checkpoints are scored as training scored them, or the command says that they are not."""
 
 import os
+import re
 import shutil
 import signal
 import warnings
+import weakref
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,8 @@ from lightning_vla_eval import SamplerPolicy, read_records
 from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.records import read_scores
 from lightning_vla_eval.study import evaluate_checkpoints, make_plan
-from tests.study.runs import Watched, callback, save_counter, write_config
+from lightning_vla_eval.study.reproduction import unlike_episodes
+from tests.study.runs import Watched, callback, load_counter, save_counter, write_config
 from tests.toys import CHUNK, Counter, FlowMixin, loader
 
 pytestmark = pytest.mark.filterwarnings(
@@ -121,6 +125,39 @@ class Anneals(Scaled):
         return super().speed() * (self.global_step + self.current_epoch) / 10
 
 
+class FollowsTheSchedule(Scaled):
+    def setup(self, stage):
+        self.total = self.trainer.estimated_stepping_batches * self.trainer.max_epochs
+
+    def speed(self):
+        return super().speed() * 10 / self.total
+
+
+class ReadsTheLoader(Scaled):
+    scale = 0.0
+
+    def on_train_start(self):
+        self.log("parameters", 1.0)
+        self.scale = self.trainer.train_dataloader.dataset.actions.std().item()
+
+    def speed(self):
+        return super().speed() * self.scale
+
+
+class HalvesItsData(Scaled):
+    def setup(self, stage):
+        self.trainer.datamodule.held.dataset.actions /= 2
+
+
+class HeldData(Data):
+    def __init__(self):
+        super().__init__()
+        self.held = loader(seed=1)
+
+    def val_dataloader(self):
+        return self.held
+
+
 class Older(FlowMixin, pytorch_lightning.LightningModule):
     pass
 
@@ -163,6 +200,8 @@ def assert_evaluated_as_logged(**options):
     ("model", "data"),
     [
         *((model, "Data") for model in ("Caches", "KeepsState", "Normalises", "Toggles", "Anneals")),
+        *((model, "Data") for model in ("FollowsTheSchedule", "ReadsTheLoader")),
+        ("HalvesItsData", "HeldData"),
         ("Scaled", "StagedData"),
         ("Older", "OlderData"),
     ],
@@ -171,16 +210,48 @@ def test_each_checkpoint_gets_the_numbers_that_training_logged(model, data):
     train(model, data)
     before = Data.setups
     assert_evaluated_as_logged()
-    assert Data.setups - before == (data != "OlderData")
+    assert Data.setups - before == 2 * (data != "OlderData")  # once for each checkpoint
 
 
 def test_the_start_of_fit_does_not_overwrite_the_weights_that_a_loading_function_gives():
     def load(path):
         (module := Normalises()).load_state_dict(torch.load(path, weights_only=True)["state_dict"])
+        module.scale, module.offset = loader(16).dataset.actions.std().item(), 0.1
         return module
 
     train("Normalises")
     assert_evaluated_as_logged(config="given.yaml", load=load)
+
+
+def test_a_checkpoint_that_a_requeue_has_left_in_the_working_folder_is_not_loaded(monkeypatch):
+    train("Scaled")
+    shutil.copy(min(Path("logs").rglob("*.ckpt")), "hpc_ckpt_1.ckpt")
+    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "evaluate", "SLURM_JOB_ID": "7"}.items():
+        monkeypatch.setenv(name, value)
+    assert_evaluated_as_logged(config="given.yaml", load=load_counter)
+
+
+def test_one_model_is_in_memory_at_a_time(monkeypatch):
+    alive, counts, build = weakref.WeakSet(), [], Counter.configure_eval_policy
+    monkeypatch.setattr(
+        Counter, "configure_eval_policy", lambda self: alive.add(self) or counts.append(len(alive)) or build(self)
+    )
+    paths = [save_counter(f"run/step={step}.ckpt", step, step) for step in (1, 2, 3)]
+    evaluate_checkpoints(make_plan(paths, write_config()), "out")
+    assert counts == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("lost", "gained", "same", "is_said"),
+    [(1, 0, 0, False), (4, 0, 0, True), (5, 3, 32, False), (4, 0, 36, False), (12, 1, 87, True), (0, 9, 91, True)],
+)
+def test_outcomes_that_rounding_could_have_turned_are_no_mismatch(lost, gained, same, is_said):
+    def episodes(*successes):
+        return [SimpleNamespace(order=i, outcome="success" if won else "failure") for i, won in enumerate(successes)]
+
+    logged = episodes(*[True] * lost, *[False] * gained, *[True] * same)
+    played = episodes(*[False] * lost, *[True] * gained, *[True] * same)
+    assert bool(unlike_episodes(logged, played)) == is_said
 
 
 def test_a_run_that_was_resumed_with_other_data_is_scored_on_each_part_s_own():
@@ -203,9 +274,9 @@ def test_a_score_that_cannot_be_reproduced_is_said_before_any_table(command, opt
     contents["state_dict"]["count"] *= 0
     torch.save(contents, checkpoint)
     for _ in range(1 + (command[0] != "watch")):  # also where all is reused
-        with pytest.warns(UserWarning, match=f"does not reproduce step 4 of its run: training logged {evidence}"):
-            main([command[0], "logs/version_0", *command[1:]])
-        assert "does not reproduce" in capsys.readouterr().out.partition("─")[0]
+        main([command[0], "logs/version_0", *command[1:]])
+        said = " ".join(capsys.readouterr().out.partition("─")[0].split())
+        assert re.search(f"does not reproduce step 4 of its run: training logged {evidence}", said)
 
 
 def test_a_checkpoint_that_was_moved_away_from_its_records_is_still_compared():

@@ -26,8 +26,8 @@ from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.inference import isolate_rng, seed_rng
 from lightning_vla_eval.policy.batches import leaves
 
-_MOST_LISTED_BATCHES, _MOST_OBJECTS_SEARCHED, _ITEMS_COMPARED = 1_000_000, 50_000, 5
-_RNG_TYPES = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_MOST_LISTED_BATCHES, _MOST_OBJECTS_SEARCHED, _ITEMS_COMPARED = 1_000_000, 20_000, 5
+_NOT_SEARCHED = {"torch", "numpy", "lightning", "pytorch_lightning", *sys.stdlib_module_names}
 
 
 def is_indexed(loader: object) -> bool:
@@ -116,7 +116,11 @@ def private_copy(loader: DataLoader, batches: Iterable[list[int]] | None = None,
     if batches is None and loader.batch_size is None and loader.batch_sampler is not None:
         layout = {"dataset": loader.dataset, "batch_sampler": loader.batch_sampler}
     elif batches is None:
-        layout = {"dataset": loader.dataset, "batch_size": loader.batch_size}
+        dataset: Any = loader.dataset  # Accelerate's share of a stream repeats examples to fill its last batch
+        layout = {
+            "dataset": dataset.dataset if is_a(dataset, "IterableDatasetShard") else dataset,
+            "batch_size": loader.batch_size,
+        }
         if not isinstance(loader.dataset, IterableDataset):
             layout["sampler"] = _sampler_pool(loader.sampler) or loader.sampler
     return DataLoader(
@@ -127,7 +131,8 @@ def private_copy(loader: DataLoader, batches: Iterable[list[int]] | None = None,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
         pin_memory=loader.pin_memory and torch.cuda.is_available(),
-        timeout=loader.timeout,
+        # A batch that cannot be pickled never arrives, and a loader without workers may well make such batches.
+        timeout=600 if in_worker and not loader.num_workers else loader.timeout,
     )
 
 
@@ -178,30 +183,30 @@ def seeded(loader: object, seed: int) -> Iterator[None]:
 
 
 def _reachable(root: object) -> list[object]:
-    """The objects that ``root`` holds, nearest first. Long lists of plain data are not searched."""
+    """The objects that ``root`` holds or that its code names, nearest first."""
     found, queue = {id(root): root}, deque([root])
     while queue and len(found) < _MOST_OBJECTS_SEARCHED:
-        holder = queue.popleft()
-        if isinstance(holder, type | ModuleType | np.ndarray | torch.Tensor) or is_a(holder, "Trainer"):
-            continue
-        if (
-            isinstance(holder, list | tuple | dict | set)
-            and len(holder) > 256
-            and not isinstance(next(iter(holder)), Dataset)
-        ):
-            continue
-        held = list(holder.__closure__ or ()) if isinstance(holder, FunctionType) else gc.get_referents(holder)
-        if hasattr(type(holder), "__getitem__") and hasattr(holder, "__dict__"):  # a dataset's module may hold its RNG
-            shared = [
-                *vars(type(holder)).values(),
-                *vars(sys.modules.get(type(holder).__module__, type(holder))).values(),
-            ]
-            held += [each for each in shared if type(each) in _RNG_TYPES]
-        for each in held:
+        for each in _held_by(queue.popleft()):
             if id(each) not in found and not isinstance(each, str | int | float):
                 found[id(each)] = each
                 queue.append(each)
     return list(found.values())
+
+
+def _held_by(holder: Any) -> list[object]:
+    if isinstance(holder, type | FunctionType) and str(holder.__module__).partition(".")[0] in _NOT_SEARCHED:
+        return []
+    if isinstance(holder, FunctionType):
+        named = [holder.__globals__.get(name) for name in holder.__code__.co_names]
+        in_modules = [
+            vars(each).get(name) for each in named if isinstance(each, ModuleType) for name in holder.__code__.co_names
+        ]
+        return [*(holder.__closure__ or ()), *named, *in_modules]
+    is_long = (
+        type(holder) in (list, tuple, dict, set) and len(holder) > 256 and not isinstance(next(iter(holder)), Dataset)
+    )
+    is_data = is_long or isinstance(holder, ModuleType | np.ndarray | torch.Tensor) or is_a(holder, "Trainer")
+    return [] if is_data else gc.get_referents(holder)
 
 
 def batch_digest(batch: Any) -> int:

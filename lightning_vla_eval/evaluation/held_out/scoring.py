@@ -3,20 +3,20 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_vla_eval._arguments import InputError, check_count, check_name
-from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out.examples import as_list
 from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
 from lightning_vla_eval.metrics.functional.scores import Scores, score_observations, velocity_losses
+from lightning_vla_eval.policy.batches import map_tensors
 from lightning_vla_eval.policy.protocol import Policy
 
 MAX_SAMPLES = 4096
@@ -80,9 +80,10 @@ class ScoreOptions:
         }
         return ({"energy_score_executed": (slice(self.executed), slice(None))} if self.executed else {}) | parts
 
-    def names(self, policy: Policy) -> list[str]:
-        """The scores that a pass gives for this policy, whatever the data."""
-        return [*SAMPLED, *self.parts(), *(["velocity_loss"] if hasattr(policy, "velocities") else []), *self.metrics]
+    def names(self, policy: Policy | None) -> list[str]:
+        """The scores that a pass gives for this policy, or may give for any, whatever the data."""
+        has_velocities = policy is None or hasattr(policy, "velocities")
+        return [*SAMPLED, *self.parts(), *(["velocity_loss"] if has_velocities else []), *self.metrics]
 
 
 @dataclass
@@ -102,24 +103,39 @@ class HeldOutResult:
     shown: tuple[np.ndarray, np.ndarray]
 
 
+class Share(NamedTuple):
+    """One rank's part of a pass.
+
+    Attributes:
+        rows: for each example and each score with a standard error, its value and whether it counts.
+        episodes, tasks: each example's, or None.
+        states: those of every metric, and of the metrics inside it.
+    """
+
+    rows: np.ndarray
+    episodes: list[Hashable]
+    tasks: list[str | None]
+    shown: tuple[np.ndarray, np.ndarray]
+    states: list[dict[str, Any]]
+
+
 class Scorer:
     """Feeds one pass's batches to the metrics, without making the host wait for the device at each.
 
     Args:
         names: the scores to give, from ``options.names``.
+        is_shared: whether other ranks score a part of the data.
     """
 
-    def __init__(
-        self, options: ScoreOptions, names: list[str], device: torch.device, ranks: DistributedContext
-    ) -> None:
+    def __init__(self, options: ScoreOptions, names: list[str], device: torch.device, is_shared: bool) -> None:
         makers: dict[str, Any] = {**SAMPLED, "velocity_loss": VelocityLoss}
         makers |= {name: metric.clone for name, metric in options.metrics.items()}
         self._options, self._metrics = options, {name: makers.get(name, EnergyScore)().to(device) for name in names}
         for name in options.metrics:
             self._metrics[name].reset()
-        for metric in (part for each in self._metrics.values() for part in each.modules() if isinstance(part, Metric)):
-            # States are joined over the evaluation's own ranks, which need not be all of the process group's.
-            metric.distributed_available_fn, metric.dist_sync_fn = lambda: ranks.size > 1, partial(_all_gather, ranks)
+        self._all_parts, self._is_shared = [part for each in self._metrics.values() for part in _parts(each)], is_shared
+        for part in self._all_parts:
+            part.distributed_available_fn = lambda: False  # `result` joins the ranks' states
         self._held: list[Sequence[Tensor | None]] = []
         self._form, self._held_values = list[Any](), 0
         self._rows: list[Tensor] = []
@@ -136,19 +152,25 @@ class Scorer:
         self._form, self._held_values = form, self._held_values + tensors[0].numel()
         self._shown = self._shown or _shown(*tensors[:3])
 
-    def share(self) -> tuple[Any, ...]:
-        """After the last batch, this rank's part of what :meth:`result` needs."""
+    def share(self) -> Share | None:
+        """After the last batch, this rank's part of the result, or None where it had no batch."""
         self._flush()
-        rows = torch.cat(self._rows).cpu().numpy() if self._rows else np.zeros((0, len(_WITH_STANDARD_ERROR), 2))
-        episodes, tasks = (_joined_labels([(batch[0], batch[column]) for batch in self._labels]) for column in (1, 2))
-        return rows, episodes, [None if task is None else str(task) for task in tasks], self._shown
-
-    def result(self, shares: Sequence[tuple[Any, ...]]) -> HeldOutResult | None:
-        """The whole result from every rank's share, or None where no example counts. Every rank must call it."""
-        rows, episodes, tasks, shown = zip(*shares, strict=True)
-        if not (table := np.concatenate(rows))[:, 0, 1].any():
+        if self._shown is None:
             return None
-        scores = {name: _number(name, metric.compute()) for name, metric in self._metrics.items()}
+        episodes, tasks = (_joined_labels([(batch[0], batch[column]) for batch in self._labels]) for column in (1, 2))
+        names = [None if task is None else str(task) for task in tasks]
+        states = [map_tensors(Tensor.cpu, part.metric_state) for part in self._all_parts] if self._is_shared else []
+        return Share(torch.cat(self._rows).cpu().numpy(), episodes, names, self._shown, states)
+
+    def result(self, shares: Sequence[Share | None], with_own: bool) -> HeldOutResult | None:
+        """The result from every rank's share, or None where no example counts. ``with_own`` adds the user's metrics."""
+        rows, episodes, tasks, shown, states = [*zip(*filter(None, shares), strict=True)] or [()] * 5
+        if not rows or not (table := np.concatenate(rows))[:, 0, 1].any():
+            return None
+        for part, *its_states in zip(self._all_parts, *states, strict=True) if self._is_shared else ():
+            _join_states(part, its_states)
+        names = [name for name in self._metrics if with_own or name not in self._options.metrics]
+        scores = {name: _number(name, self._metrics[name].compute()) for name in names}
         by_episode, by_task = _sums_by(chain(*episodes), table), _sums_by(chain(*tasks), table[:, 0])
         clusters = np.reshape([*by_episode.values()], (-1, *table.shape[1:]))
         for name, (totals, counts) in zip(_WITH_STANDARD_ERROR, clusters.transpose(1, 2, 0), strict=True):
@@ -157,9 +179,7 @@ class Scorer:
                 residuals = totals - counts * totals.sum() / counts.sum()
                 scores[f"{name}_se"] = float(np.sqrt(number / (number - 1) * np.square(residuals).sum()) / counts.sum())
         means = {task: float(total / count) for task, (total, count) in sorted(by_task.items()) if count}
-        return HeldOutResult(
-            scores, means if 1 < len(means) <= MAX_TASKS else {}, set(by_episode), next(filter(None, shown))
-        )
+        return HeldOutResult(scores, means if 1 < len(means) <= MAX_TASKS else {}, set(by_episode), shown[0])
 
     def _flush(self) -> None:
         if not self._held:
@@ -174,7 +194,6 @@ class Scorer:
             scores["velocity_loss"] = velocity_losses(*joined[3:])
         for name, each in scores.items():
             self._metrics[name].update(each)
-        # For each example and each score with a standard error: its value, and whether it counts.
         rows = scores["energy_score"].values.new_zeros(len(target), len(_WITH_STANDARD_ERROR), 2)
         for column, each in enumerate(scores[name] for name in _WITH_STANDARD_ERROR if name in scores):
             rows[:, column, 0], rows[:, column, 1] = each.values, 1 if each.counted is None else each.counted
@@ -196,8 +215,19 @@ class Scorer:
         return scores
 
 
-def _all_gather(ranks: DistributedContext, state: Tensor, group: Any = None) -> list[Tensor]:
-    return [each.to(state.device) for each in ranks.gather(state.cpu)]
+def _parts(metric: Metric) -> list[Metric]:
+    return [part for part in metric.modules() if isinstance(part, Metric)]
+
+
+def _join_states(metric: Metric, states: Sequence[dict[str, Any]]) -> None:
+    """Give a metric the states of all ranks that had data. Its own sync would wait for ranks that have none."""
+    for name, reduce in metric._reductions.items():
+        values = map_tensors(lambda value: value.to(metric.device), [state[name] for state in states])
+        if isinstance(values[0], list):
+            setattr(metric, name, [*chain(*values)])
+        else:
+            parts = values if reduce is dim_zero_cat else torch.stack(values)
+            setattr(metric, name, reduce(parts) if callable(reduce) else parts)
 
 
 def _number(name: str, value: Any) -> float:

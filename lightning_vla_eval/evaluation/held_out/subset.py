@@ -58,7 +58,6 @@ class HeldOutSet:
         in_worker: load in a worker process even where the loader has none.
 
     Attributes:
-        source: the loader that it was built from.
         size: this rank's number of examples.
     """
 
@@ -79,9 +78,10 @@ class HeldOutSet:
             raise TypeError(
                 f"Held-out data must be iterable again and again, as a DataLoader is, got {type(loader).__name__}."
             )
-        self.source, self.seed, self.distributed, self.size = loader, seed, distributed, 0
+        self.seed, self.distributed, self.size = seed, distributed, 0
         # Of what this rank read in the latest pass, and of what all ranks read in each whole pass.
-        self._fingerprint, self._fingerprints = 0, set[int]()
+        self._fingerprint, self._order, self._fingerprints = 0, 0, set[tuple]()
+        self._has_repeats = False
         self._stats: ActionStats | None = None
         self._loader: Any = loader
         self._max_batches, self._needs_copy = max_batches, True
@@ -101,7 +101,7 @@ class HeldOutSet:
         def read_copy(batch: Any) -> Example:
             return read(map_tensors(torch.clone, batch) if self._needs_copy else batch)  # models may work in place
 
-        self._fingerprint = 0
+        self._fingerprint = self._order = 0
         found: Any = self._from_stream(read_copy) if self.is_stream else self._by_index(read_copy)
         with loaders.seeded(self._loader, self.seed), closing(found):
             yield found if self.size else iter(())
@@ -119,9 +119,11 @@ class HeldOutSet:
             )
         return self._stats
 
-    def has_changed(self) -> bool:
+    def has_changed(self, order_matters: bool) -> bool:
         """After a whole pass: whether it read other data than the first did. Every rank must call it."""
-        self._fingerprints.add(sum(self.distributed.gather(lambda: self._fingerprint)))
+        # Examples with equal actions are told apart only by their order.
+        parts = self.distributed.gather(lambda: (self._fingerprint, self._order * (order_matters or self._has_repeats)))
+        self._fingerprints.add(tuple(map(sum, zip(*parts, strict=True))))
         return len(self._fingerprints) > 1
 
     def _moments(self, read: Read) -> tuple[list[np.ndarray], set[str]]:
@@ -172,22 +174,25 @@ class HeldOutSet:
             rank, shards = 0, shards[:1]
         seen: Counter[int] = Counter()
         keys = [np.array(_distinct_keys(shard.tolist(), seen), np.uint64) for shard in shards]
+        self._has_repeats = len(seen) < seen.total()
         ranked = np.sort(np.concatenate(keys))
         self._highest_key = 2**64 if count is None or count >= len(ranked) else int(ranked[count - 1])
-        self._sharers = self.distributed.size if is_replicated else 1
+        self._readers = self.distributed.size if is_replicated else 1
         earlier = np.concatenate([shards[0][:0], *shards[:rank]])
         self._seen_on_earlier_ranks = Counter(earlier[np.isin(earlier, shards[rank])].tolist())
         own = list(filter(self._is_chosen, keys[rank].tolist()))
         self.size, self._expected_fingerprint = len(own), sum(own)
 
     def _is_chosen(self, key: int) -> bool:
-        return key <= self._highest_key and (key >> 1) % self._sharers == self.distributed.rank % self._sharers
+        """Whether this rank scores a stream's example. Ranks that all read the same stream share it out by key."""
+        return key <= self._highest_key and (key >> 1) % self._readers == self.distributed.rank % self._readers
 
     def _from_stream(self, read: Read) -> Iterator[Batch]:
         seen = self._seen_on_earlier_ranks.copy()
         for example in map(read, islice(self._loader, self._max_batches)):
             keys = _distinct_keys(self._hashes(example), seen)
             if rows := [row for row, key in enumerate(keys) if self._is_chosen(key)]:
+                self._order = derive_seed(self._order, *(keys[row] for row in rows))
                 self._fingerprint += sum(keys[row] for row in rows)
                 yield Batch(example, [keys[row] for row in rows], None if len(rows) == len(keys) else rows)
             if self._fingerprint == self._expected_fingerprint:

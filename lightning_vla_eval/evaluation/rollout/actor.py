@@ -40,7 +40,7 @@ class Actor:
     def act(
         self, episodes: Sequence[RunningEpisode], space: ActionSpace, infer: Callable[..., np.ndarray] | None = None
     ) -> np.ndarray:
-        """The next ``(B, execute, A)`` actions of these episodes. ``infer`` stands in for the method."""
+        """The next ``(B, execute, A)`` actions of these episodes. A sharded model passes its own ``infer``."""
         shape, seed = self._noise_shape, derive_seed(self._rollouts.seed, episodes[0].job.scene, self._calls)
         noise = (
             None
