@@ -34,7 +34,7 @@ def write_runs(folder: Path, steps: int, episodes: int) -> None:
             ]
             records.add(Evaluation(f"run{seed}", None, step, seed, PROTOCOL, played))
             scores = {f"val/{metric}": 1 / step + generator.random() / 10 for metric in METRICS}
-            RecordWriter(records.path.parent).add(HeldOutScores(f"run{seed}", None, step, seed, scores))
+            records.add(HeldOutScores(f"run{seed}", None, step, seed, scores))
 
 
 def measure(folder: Path) -> tuple[float, float]:
@@ -61,6 +61,8 @@ def main() -> None:
                 writer = multiprocessing.Process(target=write_runs, args=(Path(folder), steps, episodes))
                 writer.start()
                 writer.join()
+                if writer.exitcode:
+                    raise RuntimeError("The records could not be written.")
                 seconds, megabytes = measure(Path(folder))
             count = SEEDS * len(CONDITIONS) * steps * episodes
             print(f"| {shape} | {count:,} | {seconds:.1f} | {megabytes:,.0f} |", flush=True)

@@ -1,5 +1,7 @@
 """The maths of the metrics: residuals (sample minus target), the distances between them, and each metric's formula."""
 
+from __future__ import annotations  # or those of the inner function would be evaluated at each call
+
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -82,7 +84,8 @@ def score_observations(
     formulas: Sequence[Formula], samples: Tensor, target: Tensor, mask: Tensor | None = None
 ) -> list[Scores]:
     """Apply several formulas to the same residuals, a block of observations at a time."""
-    _check_samples(samples, target, max(formula.min_samples for formula in formulas))
+    _, least_samples, reads_pairs = zip(*formulas, strict=True)
+    _check_samples(samples, target, max(least_samples))
     if samples.is_mps:  # it has no float64
         samples, target = samples.cpu(), target.cpu()
     (batch, draws), size = samples.shape[:2], math.prod(target.shape[1:])
@@ -91,7 +94,7 @@ def score_observations(
     exact = torch.float32 if samples.dtype in _UP_TO_SINGLE and target.dtype in _UP_TO_SINGLE else torch.float64
     if target.dtype != exact:
         parts[1] = parts[1].to(exact)
-    counted, all_pairs = None, any(formula.all_pairs for formula in formulas)
+    counted, all_pairs = None, any(reads_pairs)
     if mask is not None or not size:
         mask = torch.ones_like(parts[1]).bool() if mask is None else full_mask(mask, target).reshape(batch, 1, size)
         sizes = mask.sum(dim=(1, 2), dtype=torch.float64)
