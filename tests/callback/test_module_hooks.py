@@ -83,7 +83,9 @@ def test_what_an_end_hook_logs_of_a_validation_without_batches_reaches_no_schedu
             self.log("val_loss", SumMetric().compute())
 
         def configure_optimizers(self):
-            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := super().configure_optimizers(), patience=0)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                optimizer := super().configure_optimizers(), patience=0
+            )
             return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "strict": False}]
 
     trainer = make_trainer(VLAEvalCallback(dataloader=ZEROS), max_epochs=4)

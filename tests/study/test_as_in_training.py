@@ -6,8 +6,8 @@ import shutil
 import signal
 import warnings
 import weakref
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning
