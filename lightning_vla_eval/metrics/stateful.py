@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_vla_eval.metrics.functional import scores as formulas
-from lightning_vla_eval.metrics.functional.scores import Formula, Scores, score_observations
+from lightning_vla_eval.metrics.functional.residuals import Formula, Scores, score_observations
 
 
 class ObservationMean(Metric):

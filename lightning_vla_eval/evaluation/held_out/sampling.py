@@ -14,7 +14,7 @@ from lightning_vla_eval._rng import derive_seed
 from lightning_vla_eval.evaluation.held_out.examples import as_list
 from lightning_vla_eval.evaluation.held_out.subset import Batch, HeldOutSet, Read
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, seed_rng
-from lightning_vla_eval.metrics.functional.scores import full_mask
+from lightning_vla_eval.metrics.functional.residuals import full_mask
 from lightning_vla_eval.policy.batches import row_count, take_rows
 from lightning_vla_eval.policy.protocol import check_chunks
 

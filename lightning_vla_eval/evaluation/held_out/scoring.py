@@ -15,7 +15,8 @@ from torchmetrics.utilities.data import dim_zero_cat
 from lightning_vla_eval._arguments import InputError, check_count, check_name
 from lightning_vla_eval.evaluation.held_out.examples import as_list
 from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
-from lightning_vla_eval.metrics.functional.scores import Scores, score_observations, velocity_losses
+from lightning_vla_eval.metrics.functional.residuals import Scores, score_observations
+from lightning_vla_eval.metrics.functional.scores import velocity_losses
 from lightning_vla_eval.policy.batches import map_tensors
 from lightning_vla_eval.policy.protocol import Policy
 

@@ -19,7 +19,7 @@ from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out import loaders
 from lightning_vla_eval.evaluation.held_out.examples import Example, as_list
 from lightning_vla_eval.evaluation.inference import Progress, seed_rng
-from lightning_vla_eval.metrics.functional.scores import full_mask
+from lightning_vla_eval.metrics.functional.residuals import full_mask
 from lightning_vla_eval.policy.batches import leaves, map_tensors
 
 MAX_STREAM_EXAMPLES = 1_000_000

@@ -1,170 +1,21 @@
-"""The maths of the metrics: residuals (sample minus target), the distances between them, and each metric's formula."""
-
-from __future__ import annotations  # or those of the inner function would be evaluated at each call
+"""Each metric's formula, and the public function that averages it over a batch."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Literal, NamedTuple, cast
+from functools import partial
+from typing import Literal
 
-import torch
 from torch import Tensor
 
 from lightning_vla_eval._arguments import InputError, check_choice
+from lightning_vla_eval.metrics.functional.residuals import (
+    Formula,
+    Residuals,
+    Scores,
+    check_tensors,
+    score_observations,
+)
 
 Distance = Literal["rms", "euclidean"]
-# Values in one block of work. On a CPU a block should stay in the cache; on a GPU it only bounds the memory.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**25
-_UP_TO_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
-#: Distances are summed in strips of this many samples, so that the whole matrix is never held.
-_STRIP = 32
-
-
-class Scores(NamedTuple):
-    """Each observation's score, which is 0 where it does not count, and whether it counts: None where all do."""
-
-    values: Tensor
-    counted: Tensor | None
-
-    def number(self) -> Tensor | int:
-        """How many observations count."""
-        return self.values.shape[0] if self.counted is None else self.counted.sum()
-
-    def mean(self, like: Tensor) -> Tensor:
-        """The mean, on the device of ``like`` and in at least single precision."""
-        mean = self.values.sum() / self.number()
-        return mean.to(like.device, torch.float64 if like.dtype == torch.float64 else torch.float32)
-
-
-class Residuals:
-    """The residuals of a block of observations. What several metrics need of them is computed once.
-
-    Residuals carry no offset, such as 2,048 servo ticks. Products are in float64, which autocast and TF32 leave alone.
-
-    Attributes:
-        values: ``(B, S, D)``, with masked values at 0. ``points`` is the same in float64.
-        sizes: each observation's number of unmasked values; without a mask, a plain number.
-    """
-
-    def __init__(self, values: Tensor, sizes: Tensor | int, all_pairs: bool) -> None:
-        self.values, self.points, self.sizes, self.draws = values, values.double(), sizes, values.shape[1]
-        self._in_strips = self.draws > _STRIP and not all_pairs
-
-    @cached_property
-    def squared_distances(self) -> tuple[Tensor, Tensor]:
-        """From each sample to the target, ``(B, S)``, and between the samples, ``(B, S, S)``."""
-        return _squared_distances(self.points, self.points)
-
-    @cached_property
-    def distance_sums(self) -> tuple[Tensor, Tensor]:
-        """For each observation, the sum of the distances to the target, and of those between ordered pairs."""
-        if not self._in_strips:
-            to_target, between = self.squared_distances
-            return _root(to_target).sum(dim=1), _root(between).sum(dim=(1, 2))
-        # Distances are symmetric, so a strip of samples meets only itself and those after it, which count twice.
-        points, norms, once, twice = self.points, None, [], []
-        for start in reversed(range(0, self.draws, _STRIP)):
-            norms, squares = _squared_distances(points[:, start : start + _STRIP], points[:, start:], norms)
-            # What needed float64 was the cancellation. The roots are faster without it.
-            sums = _root(squares.to(self.values.dtype), in_place=True).sum(dim=1)
-            once.append(sums[:, :_STRIP])
-            twice.append(sums[:, _STRIP:])
-        return _root(cast(Tensor, norms)).sum(dim=1), torch.cat([*once, *twice, *twice], dim=1).double().sum(dim=1)
-
-
-class Formula(NamedTuple):
-    """A metric's value for each observation of a block, the samples that it needs, and whether it reads each pair."""
-
-    score: Callable[[Residuals], Tensor]
-    min_samples: int = 1
-    all_pairs: bool = False
-
-
-def score_observations(
-    formulas: Sequence[Formula], samples: Tensor, target: Tensor, mask: Tensor | None = None
-) -> list[Scores]:
-    """Apply several formulas to the same residuals, a block of observations at a time."""
-    _, least_samples, reads_pairs = zip(*formulas, strict=True)
-    _check_samples(samples, target, max(least_samples))
-    if samples.is_mps:  # it has no float64
-        samples, target = samples.cpu(), target.cpu()
-    (batch, draws), size = samples.shape[:2], math.prod(target.shape[1:])
-    parts = [samples if samples.ndim == 3 else samples.reshape(batch, draws, size), target.reshape(batch, 1, size)]
-    # A difference is rounded relative to its own size, so float32 loses nothing to an offset.
-    exact = torch.float32 if samples.dtype in _UP_TO_SINGLE and target.dtype in _UP_TO_SINGLE else torch.float64
-    if target.dtype != exact:
-        parts[1] = parts[1].to(exact)
-    counted, all_pairs = None, any(reads_pairs)
-    if mask is not None or not size:
-        mask = torch.ones_like(parts[1]).bool() if mask is None else full_mask(mask, target).reshape(batch, 1, size)
-        sizes = mask.sum(dim=(1, 2), dtype=torch.float64)
-        parts, counted = [*parts, mask, sizes.clamp_min(1)], sizes > 0
-
-    def score(samples: Tensor, target: Tensor, mask: Tensor | None = None, sizes: Tensor | int = size) -> list[Tensor]:
-        residuals = Residuals(samples - target if mask is None else (samples - target).where(mask, 0), sizes, all_pairs)
-        return [formula.score(residuals) for formula in formulas]
-
-    pairs = draws if all_pairs else min(draws, _STRIP)
-    rows = max(1, (_CPU_BLOCK if samples.is_cpu else _DEVICE_BLOCK) // (draws * max(size, pairs)))
-    if batch <= rows:
-        columns = score(*parts)
-    else:
-        blocks = [score(*block) for block in zip(*(part.split(rows) for part in parts), strict=True)]
-        columns = [torch.cat(column) for column in zip(*blocks, strict=True)]
-    columns = [values.nan_to_num(math.nan, math.nan, math.nan) for values in columns]
-    return [Scores(values if counted is None else values.where(counted, 0), counted) for values in columns]
-
-
-def full_mask(mask: Tensor, target: Tensor) -> Tensor:
-    """A mask over leading dimensions, expanded to the target's shape."""
-    check_tensors(mask=mask)
-    if mask.dtype != torch.bool:
-        raise TypeError(f"mask must be boolean, True where a value counts, got {mask.dtype}.")
-    if mask.shape != target.shape[: mask.ndim]:
-        raise InputError(
-            f"mask must have the target's shape {tuple(target.shape)} or a leading part of it, got {tuple(mask.shape)}."
-        )
-    return mask.to(target.device).reshape(*mask.shape, *[1] * (target.ndim - mask.ndim)).expand_as(target)
-
-
-def check_tensors(**tensors: object) -> None:
-    """Refuse anything but real tensors with a batch dimension."""
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}.")
-        if tensor.ndim == 0 or tensor.is_complex():
-            raise InputError(
-                f"{name} must be real and have a batch dimension, got {tensor.dtype} {tuple(tensor.shape)}."
-            )
-
-
-def _check_samples(samples: Tensor, target: Tensor, least: int) -> None:
-    check_tensors(samples=samples, target=target)
-    if samples.ndim < 2 or samples.shape[:1] + samples.shape[2:] != target.shape:
-        expected = ", ".join(map(str, (*target.shape[:1], "S", *target.shape[1:])))
-        raise InputError(
-            f"For a target of shape {tuple(target.shape)}, expected samples of shape ({expected}), "
-            f"got {tuple(samples.shape)}."
-        )
-    if samples.shape[1] < least:
-        raise InputError(f"Expected at least {least} samples for each observation, got {samples.shape[1]}.")
-
-
-def _squared_distances(points: Tensor, later: Tensor, later_norms: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """From one matrix product: the squared norms of ``later``, and its squared distances from each of ``points``.
-
-    ``later`` is ``(B, S, D)`` and starts with ``points``. ``later_norms`` are those of its remaining rows.
-    """
-    gram = torch.bmm(points, later.mT)
-    own = gram.diagonal(0, 1, 2)
-    norms = own if later_norms is None else torch.cat([own, later_norms], dim=1)
-    return norms, (own.unsqueeze(2) + norms.unsqueeze(1)).sub_(gram, alpha=2).clamp_min_(0)
-
-
-def _root(squares: Tensor, in_place: bool = False) -> Tensor:
-    if squares.requires_grad:  # the root's slope at 0 is infinite, which would turn every gradient into NaN
-        return squares.clamp_min(torch.finfo(squares.dtype).tiny).sqrt()
-    return squares.sqrt_() if in_place else squares.sqrt()
 
 
 def energy_score(samples: Tensor, target: Tensor, mask: Tensor | None = None, distance: Distance = "rms") -> Tensor:
