@@ -33,6 +33,12 @@ def is_a(instance: object, *class_names: str) -> bool:
     return any(parent.__name__ in class_names for parent in type(instance).__mro__)
 
 
+def lightning_namespace(kind: type) -> str:
+    """The namespace of Lightning that a class is written in. A Trainer takes only the modules of its own."""
+    is_standalone = any(parent.__module__.startswith("pytorch_lightning.") for parent in kind.__mro__)
+    return "pytorch_lightning" if is_standalone else "lightning.pytorch"
+
+
 def instantiate(parser: Any, parsed: Any) -> Any:
     """Build the classes that a parsed config names. The method was renamed in 4.49."""
     return (parser.instantiate if hasattr(parser, "instantiate") else parser.instantiate_classes)(parsed)

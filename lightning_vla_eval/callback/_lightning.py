@@ -16,7 +16,7 @@ import lightning
 import torch
 from lightning_utilities.core import overrides as override_checks
 
-from lightning_vla_eval._arguments import InputError, is_a
+from lightning_vla_eval._arguments import InputError, is_a, lightning_namespace
 from lightning_vla_eval.callback.weights import are_equal, sample_weights
 from lightning_vla_eval.evaluation.inference import eval_mode, isolate_rng
 from lightning_vla_eval.evaluation.trainer import NoBatches, overrides
@@ -265,4 +265,4 @@ def _validation_loop(trainer: Any) -> Any:
 
 def _import(trainer: Any, name: str) -> Any:
     """One of Lightning's Python modules, from the Trainer's namespace."""
-    return import_module(f"{type(trainer.fit_loop).__module__.partition('.loops')[0]}.{name}")
+    return import_module(f"{lightning_namespace(type(trainer))}.{name}")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import yaml
 
+from lightning_vla_eval._arguments import lightning_namespace
+
 
 def fit(arguments: list[str]) -> None:
     """Run LightningCLI, with the model and the data named by ``class_path``."""
@@ -24,7 +26,7 @@ def fit(arguments: list[str]) -> None:
 
 
 def _namespace(arguments: list[str]) -> str:
-    """The namespace of Lightning that the model is written in: a Trainer takes only the modules of its own."""
+    """The namespace of Lightning that the arguments' model is written in."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--model", "--model.class_path")
@@ -34,6 +36,5 @@ def _namespace(arguments: list[str]) -> str:
         model = given.model or next(
             each["model"]["class_path"] for each in configs if "class_path" in each.get("model", ())
         )
-        if any(parent.__module__.startswith("pytorch_lightning.") for parent in pkgutil.resolve_name(model).__mro__):
-            return "pytorch_lightning"
+        return lightning_namespace(pkgutil.resolve_name(model))
     return "lightning.pytorch"

@@ -22,7 +22,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningModule
 
-from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval._arguments import InputError, lightning_namespace
 from lightning_vla_eval.evaluation import Evaluator, RolloutRunner
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, no_progress, progress_bar, seed_rng
 from lightning_vla_eval.evaluation.trainer import NoBatches, module_policy, overrides
@@ -183,7 +183,7 @@ def _as_module(loaded: Any) -> Any:
 
 def _make_trainer(module: Any, plan: Plan, checkpoint: Checkpoint, callback: Callback, scratch: str) -> Any:
     """A Trainer of the module's namespace on one device. It takes no notice of a launcher, and logs to nowhere."""
-    namespace = "pytorch_lightning" if isinstance(module, pytorch_lightning.LightningModule) else "lightning.pytorch"
+    namespace = lightning_namespace(type(module))
     devices: Any = 1
     if plan.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() and plan.team.size > 1:
         devices = [plan.team.local_rank % torch.cuda.device_count()]  # SLURM may show each task its own GPU alone
