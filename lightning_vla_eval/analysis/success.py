@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from scipy.stats import binomtest
@@ -103,12 +104,16 @@ class SuccessCounts:
     @property
     def low(self) -> float | None:
         """The lower end of the rate's 95% Wilson interval."""
-        return wilson_interval(self.successes, self.trials)[0] if self.trials else None
+        return self._interval[0]
 
     @property
     def high(self) -> float | None:
         """The upper end of the rate's 95% Wilson interval."""
-        return wilson_interval(self.successes, self.trials)[1] if self.trials else None
+        return self._interval[1]
+
+    @cached_property
+    def _interval(self) -> tuple[float, float] | tuple[None, None]:
+        return wilson_interval(self.successes, self.trials) if self.trials else (None, None)
 
     def against(self, baseline: "SuccessCounts") -> Pairs:
         """Pair these episodes with a baseline's on the same scenes."""

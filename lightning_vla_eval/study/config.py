@@ -4,8 +4,9 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pytorch_lightning
 import yaml
@@ -13,7 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning import pytorch
 
 from lightning_vla_eval._arguments import InputError, instantiate
-from lightning_vla_eval.evaluation import Evaluator
+from lightning_vla_eval.evaluation import Evaluator, Result, Rollouts
 
 #: The Trainer's options that change a score.
 _TRAINER_OPTIONS = ("precision", "limit_val_batches")
@@ -29,6 +30,13 @@ class CallbackSettings(Protocol):
     name: str | None
 
     def make_evaluator(self, **changes: Any) -> Evaluator: ...
+
+
+class CallbackSummary(NamedTuple):
+    """A callback's rollouts, and a result without numbers that knows its name and its keys' modes."""
+
+    rollouts: Rollouts | None
+    empty_result: Result
 
 
 class _DefaultSettings:
@@ -73,6 +81,12 @@ class Config:
     def build_callback(self) -> CallbackSettings:
         """The config's callback, or the defaults where it has none."""
         return self.callback.build() if self.callback else _DefaultSettings()
+
+    @cached_property
+    def summary(self) -> CallbackSummary:
+        """What planning needs of the callback. Building one also builds its suite and any loader that it names."""
+        evaluator = self.build_callback().make_evaluator()
+        return CallbackSummary(evaluator.rollouts, evaluator.empty_result)
 
 
 def saved_config(path: Path) -> Path:

@@ -129,7 +129,7 @@ class CheckpointScorer:
     def _stored(self, plan: Plan, cache: EpisodeCache, jobs: Sequence[Job]) -> tuple[Result, Evaluation | None]:
         """What the folder holds of this evaluation, and the record of its rollouts if that is whole."""
         key = cache.checkpoint.run, plan.name, cache.checkpoint.step
-        result = plan.configs[cache.checkpoint].build_callback().make_evaluator().empty_result  # it knows the modes
+        result = plan.configs[cache.checkpoint].summary.empty_result
         scores = self._scores.get(key, {}) if cache.is_begun and plan.max_examples != 0 else {}
         result = replace(result, scores=scores, suite=plan.rollouts.suite if plan.rollouts else None)
         stored = self._evaluations.get(key)

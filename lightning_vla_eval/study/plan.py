@@ -58,7 +58,7 @@ class Plan:
         """With the split, episodes and conditions that the config's callback plays, or else on the validation split."""
         if self.rollouts is None:
             return self
-        own = next(iter(self.configs.values())).build_callback().make_evaluator().rollouts
+        own = next(iter(self.configs.values())).summary.rollouts
         if own is None or own.suite.name != self.rollouts.suite.name:
             return self.playing(split="validation")
         return self.playing(**{key: getattr(own, key) for key in ("split", "episodes", "conditions", "first_episode")})
@@ -157,17 +157,16 @@ def make_plan(
             checkpoint = replace(checkpoint, training_seed=own.seed)
         configs[checkpoint] = own
     first_users = {id(own): checkpoint for checkpoint, own in reversed(configs.items())}
-    (first, callback), *others = ((each, configs[each].build_callback()) for each in first_users.values())
-    rollouts = _test_rollouts(callback.make_evaluator().rollouts, suite)
+    (first, summary), *others = ((each, configs[each].summary) for each in first_users.values())
+    rollouts = _test_rollouts(summary.rollouts, suite)
     for checkpoint, other in others:
-        if unlike := differences(
-            _identity_of(rollouts), _identity_of(_test_rollouts(other.make_evaluator().rollouts, suite))
-        ):
+        if unlike := differences(_identity_of(rollouts), _identity_of(_test_rollouts(other.rollouts, suite))):
             raise InputError(
                 f"The configs of {first.path} and {checkpoint.path} ask for different rollouts: "
                 f"{'; '.join(unlike.values())}. Evaluate them apart, or give one --config for both."
             )
-    return Plan(configs, rollouts, callback.name, load, accelerator=accelerator, team=team or DistributedContext())
+    name = summary.empty_result.name
+    return Plan(configs, rollouts, name, load, accelerator=accelerator, team=team or DistributedContext())
 
 
 def _settings_of(rollouts: Rollouts | None) -> dict[str, Any]:
