@@ -72,16 +72,19 @@ class VLAEvalCallback(Callback, _OtherCallback):
     ) -> None:
         if policy is not None and (not callable(policy) or isinstance(policy, torch.nn.Module)):
             raise TypeError(f"policy must be a function from the module to a Policy, got {type(policy).__name__}.")
-        data = {"dataloader": dataloader, "unpack": unpack, "max_examples": max_examples, "seed": seed}
-        scores = {
+        self._arguments: dict[str, Any] = {
+            "dataloader": dataloader,
+            "unpack": unpack,
+            "num_samples": num_samples,
+            "max_examples": max_examples,
+            "rollouts": rollouts,
+            "name": name,
+            "seed": seed,
             "action_scale": action_scale,
             "action_groups": action_groups,
             "executed": executed,
             "metrics": metrics,
         }
-        self._arguments: dict[str, Any] = (
-            data | scores | {"num_samples": num_samples, "rollouts": rollouts, "name": name}
-        )
         self.make_evaluator()  # a bad argument should fail here
         self.policy, self.name = policy, name
         self.last_evaluation: Evaluation | None = None

@@ -120,8 +120,7 @@ class Evaluator:
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
         self._checked: set[str] = set()
-        self._sources: list[tuple[int, int | None]] = []
-        self._kept_alive: list[Any] = []
+        self._sources: list[_Source] = []
         self._sampler, self._sets = Sampler(self._seed, num_samples), list[HeldOutSet]()
 
     def __enter__(self) -> "Evaluator":
@@ -226,7 +225,7 @@ class Evaluator:
     def forget_data(self) -> None:
         """Drop the loaders and the subsets, so that their memory is freed."""
         self.dataloader = self.training_dataloader = None
-        self._sets, self._sources, self._kept_alive = [], [], []
+        self._sets, self._sources = [], []
 
     def warn_once(self, kind: str, message: str) -> None:
         """Warn on rank 0, unless a finding of this kind has been reported."""
@@ -245,10 +244,10 @@ class Evaluator:
             raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
         context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
         with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
-            sources = [(id(loader), len(loader.dataset) if _has_length(loader) else None) for loader in loaders]
+            sources = list(map(_Source, loaders))
             if any(ranks.gather(lambda: sources != self._sources)):
                 self._sets = [self._choose(loader, index, context) for index, loader in enumerate(loaders)]
-                self._sources, self._kept_alive = sources, loaders  # so that no new loader gets the id of an old one
+                self._sources = sources
             self.check_for_leaks()
             yield context
 
@@ -336,5 +335,13 @@ class Evaluator:
         return compare
 
 
-def _has_length(loader: Any) -> bool:
-    return isinstance(getattr(loader, "dataset", None), Sized) and not isinstance(loader.dataset, IterableDataset)
+class _Source:
+    """A loader that a subset is chosen from. It equals another for the same loader, with a dataset of the same size."""
+
+    def __init__(self, loader: Any) -> None:
+        dataset = getattr(loader, "dataset", None)
+        self._loader = loader
+        self._size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Source) and self._loader is other._loader and self._size == other._size

@@ -87,7 +87,7 @@ class LocalWorker:
     def close(self, wait: bool = True) -> None:
         while self._simulators:
             with suppress(Exception):  # a broken simulator may not close either
-                self._simulators.popitem()[1].env.close()
+                self._simulators.popitem()[1].close()
 
 
 class ProcessWorker:
@@ -184,7 +184,7 @@ def serve(connection: Connection, pickled_suite: bytes, timeout: float, parent: 
                     last_alive = time.monotonic()
             connection.send(replies)
         for simulator in simulators.values():
-            simulator.env.close()
+            simulator.close()
     except Exception:
         connection.send(Crashed(traceback.format_exc()))
 
