@@ -84,7 +84,15 @@ def read_scores(path: str | os.PathLike[str]) -> list[HeldOutScores]:
 
 
 class RecordWriter:
-    """Adds records to the files in ``folder``. One that is made again, as after a resume, replaces the old."""
+    """Adds records to the files in ``folder``. One that is made again, as after a resume, replaces the old.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     RecordWriter(folder).add(HeldOutScores("a1b2", None, 500, 0, {"val/energy_score": 0.1}))
+        ...     read_scores(folder)[0].scores
+        {'val/energy_score': 0.1}
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)

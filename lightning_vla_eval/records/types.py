@@ -102,6 +102,10 @@ class Evaluation(Record):
         protocol: the rollouts' settings, with every default filled in.
         episodes: sorted by condition, task and number.
         versions: of the libraries that can change a result.
+
+    Example:
+        >>> Evaluation("a1b2", None, step=500, training_seed=0, protocol={"split": "test"}, episodes=[]).key
+        ('a1b2', None, 500)
     """
 
     protocol: dict[str, Any]
@@ -116,6 +120,10 @@ class HeldOutScores(Record):
     Attributes:
         run, name, step, training_seed: as in :class:`Record`.
         scores: by logged key, less the callback's name, such as ``"val/energy_score"``. NaN marks a diverged policy.
+
+    Example:
+        >>> HeldOutScores("a1b2", None, step=500, training_seed=None, scores={"val/energy_score": 0.1}).seed
+        'a1b2'
     """
 
     scores: dict[str, float]
