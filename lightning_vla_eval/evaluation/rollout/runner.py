@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -147,6 +147,29 @@ class RolloutRunner:
             ends += scheduler.play(list(firsts.values())[:-1], max_chunks=1)
         if broken := [(episode.job.condition, end) for episode, end in ends if isinstance(end, SimulatorError)]:
             warnings.warn(f"The simulator broke at the start, under {broken[0][0]}:\n{broken[0][1]}", stacklevel=2)
+
+    def trace(
+        self, policy: Policy, context: InferenceContext, jobs: Sequence[Job], follow: Mapping[Job, np.ndarray]
+    ) -> list[tuple[Episode, np.ndarray]]:
+        """Play these jobs in this process alone, and give each one's episode and the policy's chunks of actions.
+
+        Where ``follow`` has a job's chunks, the simulator runs those in place of the policy's. Two traces then show the
+        policy the same states, so that a difference in its last bits cannot grow.
+        """
+        given: dict[Job, dict[int, np.ndarray]] = {job: {} for job in jobs}
+        with self._scheduler(policy, context, None) as (scheduler, _):
+
+            def act(episodes: list[RunningEpisode]) -> np.ndarray:
+                chunks = scheduler.act(episodes)
+                for each, chunk in zip(episodes, chunks, strict=True):
+                    number, earlier = len(each.chunks), follow.get(each.job, chunks[:0])
+                    given[each.job][number] = chunk.copy()
+                    if number < len(earlier) and earlier[number].shape == chunk.shape:
+                        chunk[:] = earlier[number]
+                return chunks
+
+            ends = {each.job: self._record(each, end) for each, end in replace(scheduler, act=act).play(jobs)}
+        return [(ends[job], np.array([*given[job].values()])) for job in jobs]
 
     def film(self, result: RolloutResult) -> Iterator[tuple[Episode, Video]]:
         """Replay each condition's first failure for the camera. A replay that ends differently is dropped."""
