@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,24 +87,42 @@ def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
     return Agreement(correlation, float(np.mean(violations)), pick, float(rates.max() - rates[pick]))
 
 
-def run_curves(scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str) -> list[Curves]:
-    """The curves of each run, callback and loader that has held-out scores at two steps or more."""
+def run_curves(
+    scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str, seeds: Mapping[str, Seed]
+) -> list[Curves]:
+    """The curves of each run, callback and loader that has held-out scores at two steps or more. ``seeds`` is by run."""
     histories: dict[tuple[str, str | None, str], list[HeldOutScores]] = defaultdict(list)
-    for record in sorted(scores, key=lambda record: record.step):
+    for record in sorted(_comparable_scores(scores), key=lambda record: record.step):
         for loader, part in _by_loader(record).items():
             histories[record.run, record.name, loader].append(part)
     played = defaultdict(list)
     for evaluation in evaluations:
         played[evaluation.run, evaluation.name].append(evaluation)
     histories = {key: history for key, history in histories.items() if len(history) > 1}
-    seeds = {run: history[0].seed for (run, _, _), history in histories.items()}
+    seeds = {run: seeds[run] for run, _, _ in histories}
     found = []
     for (run, name, loader), history in histories.items():
         is_ambiguous = list(seeds.values()).count(seeds[run]) > 1
-        label = ", ".join(filter(None, (f"seed {seeds[run]}", f"run {run}" if is_ambiguous else "", name, loader)))
-        found.append(_curves(label, history, played[run, name], reference))
+        seed = f"seed {seeds[run]}" if isinstance(seeds[run], int) else str(seeds[run])
+        label = ", ".join(filter(None, (seed, f"run {run}" if is_ambiguous else "", name, loader)))
+        found.append(_curves(label, seeds[run], history, played[run, name], reference))
     order = sorted_seeds(set(seeds.values()))
     return sorted(found, key=lambda curves: (order.index(curves.seed), curves.label))
+
+
+def _comparable_scores(scores: Sequence[HeldOutScores]) -> list[HeldOutScores]:
+    """For each run and callback, the latest scores of each step, in the scale and subset that cover the most steps."""
+    groups: dict[object, dict[str, dict[int, HeldOutScores]]] = defaultdict(lambda: defaultdict(dict))
+    for record in sorted(scores, key=lambda record: record.made):
+        groups[record.run, record.name][json.dumps(record.protocol, sort_keys=True)][record.step] = record
+    kept: list[HeldOutScores] = []
+    for by_protocol in groups.values():
+        of_format_1 = by_protocol.pop("{}", {})
+        most = max(reversed(by_protocol.values()), key=len, default={})
+        # A run that began in format 1 has kept its scale.
+        goes_on = any("" in record.branch.ancestors for record in most.values())
+        kept += (of_format_1 | most if goes_on else max(most, of_format_1, key=len)).values()
+    return kept
 
 
 def _by_loader(record: HeldOutScores) -> dict[str, HeldOutScores]:
@@ -118,7 +136,9 @@ def _by_loader(record: HeldOutScores) -> dict[str, HeldOutScores]:
     return parts
 
 
-def _curves(label: str, history: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str) -> Curves:
+def _curves(
+    label: str, seed: Seed, history: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str
+) -> Curves:
     steps = [record.step for record in history]
     keys = dict.fromkeys(key for record in history for key in record.scores)
     scores = {key.removeprefix("val/"): [record.scores.get(key, np.nan) for record in history] for key in keys}
@@ -130,13 +150,13 @@ def _curves(label: str, history: Sequence[HeldOutScores], evaluations: Sequence[
         for metric, series in values.items()
         if len(rates) >= LEAST_CHECKPOINTS and np.isfinite(series).any()
     }
-    return Curves(label, history[0].seed, steps, scores, success, agreements, contraction(history))
+    return Curves(label, seed, steps, scores, success, agreements, contraction(history))
 
 
 def _success(evaluations: Sequence[Evaluation], steps: set[int], reference: str) -> dict[int, SuccessCounts]:
     """The reference condition's success at each step, under the protocol that covers the most of the steps."""
     by_protocol: dict[str, dict[int, SuccessCounts]] = defaultdict(dict)
-    for each in sorted(evaluations, key=lambda each: (str(each.protocol.get("split")), each.step)):
+    for each in sorted(evaluations, key=lambda each: (str(each.protocol.get("split")), each.step, each.made)):
         for row in count_successes((e for e in each.episodes if e.condition == reference), each.seed):
             if each.step in steps and row.trials:
                 by_protocol[json.dumps(comparable(each.protocol), sort_keys=True)][each.step] = row

@@ -17,9 +17,9 @@ import torch
 from lightning_utilities.core import overrides as override_checks
 
 from lightning_vla_eval._arguments import InputError, is_a, lightning_namespace
-from lightning_vla_eval.callback.weights import are_equal, sample_weights
 from lightning_vla_eval.evaluation.inference import eval_mode, isolate_rng
 from lightning_vla_eval.evaluation.trainer import NoBatches, overrides
+from lightning_vla_eval.policy.weights import are_equal, sample_weights
 
 _OF_THE_EPOCH_LOOP = ("_should_check_val_fx", "_batches_that_stepped", "restarting", "val_loop")
 _OF_A_VALIDATION_LOOP = (

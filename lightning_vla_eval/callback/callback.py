@@ -13,10 +13,11 @@ from torchmetrics import Metric
 
 from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.callback.run import Run
+from lightning_vla_eval.callback.tracker import RunTracker
 from lightning_vla_eval.callback.training import check_trainer, finish_training, mark_forced, start_training
 from lightning_vla_eval.evaluation import DistributedContext, Evaluator, Example, Rollouts
-from lightning_vla_eval.records import Evaluation
-from lightning_vla_eval.records.types import new_run_id
+from lightning_vla_eval.evaluation.trainer import is_automatic
+from lightning_vla_eval.records import Evaluation, Origin
 
 # Both namespaces' Trainers check that a callback is of their own class.
 _OtherCallback: Any = pytorch_lightning.Callback
@@ -37,7 +38,9 @@ class VLAEvalCallback(Callback, _OtherCallback):
         rollouts: what to play in a simulator, by default on the ``"validation"`` split.
         name: put before each key, as in ``<name>/rollout/score``, so that several callbacks can run together.
         seed: picks the held-out subset and its noise.
-        action_scale: what each action dimension is divided by before it is scored, or ``"std"``.
+        action_scale: what each action dimension is divided by before it is scored. ``"std"`` takes the held-out
+            actions' standard deviations, and ``None`` keeps the data's units. ``"auto"`` is ``"std"``, except in a
+            resumed run that recorded no scale. A resumed run keeps the scale that it began with.
         action_groups: named lists of action dimensions, each of which gets an energy score of its own.
         executed: the first steps of a chunk that get an energy score of their own.
         metrics: torchmetrics of your own with ``update(samples, target, mask)``, each logged as ``val/<name>``.
@@ -65,7 +68,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         rollouts: Rollouts | None = None,
         name: str | None = None,
         seed: int = 0,
-        action_scale: Sequence[float] | Literal["std"] | None = None,
+        action_scale: Sequence[float] | Literal["auto", "std"] | None = "auto",
         action_groups: Mapping[str, Sequence[int]] | None = None,
         executed: int | None = None,
         metrics: Mapping[str, Metric] | None = None,
@@ -80,19 +83,20 @@ class VLAEvalCallback(Callback, _OtherCallback):
             "rollouts": rollouts,
             "name": name,
             "seed": seed,
-            "action_scale": action_scale,
+            "action_scale": "std" if is_automatic(action_scale) else action_scale,
             "action_groups": action_groups,
             "executed": executed,
             "metrics": metrics,
         }
         self.make_evaluator()  # a bad argument should fail here
-        self.policy, self.name = policy, name
+        self.policy, self.name, self.action_scale = policy, name, action_scale
         self.last_evaluation: Evaluation | None = None
         self._state: dict[str, Any] = {}
         self._run: Run | None = None
         # Of a Trainer's callbacks of this class, the first holds these for all.
         self._undo: ExitStack | None = None
         self._dummy_loop: _lightning.DummyLoop | None = None
+        self._seed: int | None = None
 
     def make_evaluator(self, **changes: Any) -> Evaluator:
         """An :class:`Evaluator` with this callback's arguments, apart from ``changes``. The commands use it too."""
@@ -122,6 +126,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         if trainer is not None and trainer.state.fn in ("fit", "validate") and self is _ours(trainer)[0]:
             _lightning.check_internals(trainer)
             self._undo = undo = ExitStack()
+            self._seed = torch.initial_seed()  # before any `setup`, which may seed again to fix a split
             self._dummy_loop = _lightning.DummyLoop(trainer, undo) if _lightning.DummyLoop.is_needed(trainer) else None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -140,7 +145,9 @@ class VLAEvalCallback(Callback, _OtherCallback):
             if trainer.world_size > 1 and not dummy_loop:
                 _lightning.include_empty_ranks(trainer, undo)
         if not self._state or (stage == "fit" and trainer.global_step == 0):
-            self.load_state_dict({"run": new_run_id(), "training_seed": torch.initial_seed(), "validations": 0})
+            self.load_state_dict({"validations": 0})
+        tracker = RunTracker.of(trainer, ours[0]._seed, undo)
+        tracker.parent = tracker.parent or Origin.from_dict(self._state)  # this Trainer has trained before
         limit = dummy_loop.batch_limit if dummy_loop else trainer.limit_val_batches
         changes: dict[str, Any] = {"max_batches": limit if isinstance(limit, int) else None}
         changes["distributed"] = DistributedContext.detect() if trainer.world_size > 1 else DistributedContext()
@@ -150,15 +157,16 @@ class VLAEvalCallback(Callback, _OtherCallback):
                 "max_examples": 0 if examples == 0 else 8,
                 "rollouts": rollouts and replace(rollouts, episodes=1),
             }
-        self._run = Run(
-            trainer, self.make_evaluator(**changes), self.policy, self._state, self.state_key, dummy_loop, undo
-        )
+        evaluator = self.make_evaluator(**changes)
+        self._run = Run(trainer, evaluator, self.policy, self._state, self.state_key, tracker, dummy_loop, undo)
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
             self._run.others_keys = set(trainer.callback_metrics)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.begin(self.action_scale)
         resumes_from_forced = self._state.pop("ends_epoch_forced", False)
         if self._undo:
             _lightning.validate_after_last_batch(
@@ -177,12 +185,18 @@ class VLAEvalCallback(Callback, _OtherCallback):
             if _lightning.is_last_batch(trainer):
                 self._state["ends_epoch_forced"] = trainer.is_last_batch
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run and not trainer.sanity_checking:
+            self._run.progress.note_weights()  # before anyone swaps in an average
+
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if (run := self._run) and trainer.sanity_checking:
             run.check()
         elif run:
             if trainer.state.fn == "fit" and not run.has_started:
                 start_training(trainer, _runs(trainer))
+            elif trainer.state.fn != "fit":
+                run.begin(self.action_scale)
             self.last_evaluation = run.validate(self.log) or self.last_evaluation
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:

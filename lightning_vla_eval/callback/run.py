@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.callback.logged_keys import LoggedKeys
 from lightning_vla_eval.callback.monitors import monitors_of
-from lightning_vla_eval.callback.weights import ScoredWeights
+from lightning_vla_eval.callback.tracker import RunTracker
+from lightning_vla_eval.callback.weights import STALE, ScoredWeights, TrainingProgress
 from lightning_vla_eval.evaluation import Evaluator, Result
 from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
 from lightning_vla_eval.evaluation.inference import isolate_rng
 from lightning_vla_eval.evaluation.result import Mode
-from lightning_vla_eval.evaluation.trainer import module_policy, overrides
+from lightning_vla_eval.evaluation.trainer import is_automatic, module_policy, overrides
 from lightning_vla_eval.policy.checkpoints import OTHER_WEIGHTS_SCORED, warn_if_marked
 from lightning_vla_eval.policy.protocol import Policy, networks_of
-from lightning_vla_eval.records.types import Evaluation, new_run_id
+from lightning_vla_eval.records.types import Evaluation, as_stored
 from lightning_vla_eval.report.writer import RunWriter, or_warn
 
 
@@ -40,6 +42,7 @@ class Run:
         make_policy: Callable[[Any], Policy] | None,
         state: dict[str, Any],
         state_key: str,
+        tracker: RunTracker,
         dummy_loop: _lightning.DummyLoop | None,
         undo: ExitStack,
     ) -> None:
@@ -49,16 +52,38 @@ class Run:
         self.has_started = self.is_forced = False
         self.modes: dict[str, Mode] = {}
         self.others_keys: set[str] | None = None
-        self._own_loader, self._loaded_step = evaluator.dataloader, None
+        self._own_loader, self._tracker = evaluator.dataloader, tracker
+        self.progress = TrainingProgress(trainer.lightning_module)
         self._weights: ScoredWeights | None = None
-        folders = (trainer.log_dir, trainer.default_root_dir, ".")  # a remote store cannot be appended to
-        self._writer = undo.enter_context(RunWriter(next(each for each in folders if each and "://" not in str(each))))
         self.summary_writers = [
             each.experiment for each in trainer.loggers if trainer.is_global_zero and is_a(each, "TensorBoardLogger")
         ]
         # Only the strategy sees a checkpoint after every hook has had its say, and in `validate` on Lightning 2.4.
         _lightning.wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint, undo)
         _lightning.wrap(trainer.strategy, "load_checkpoint", self._load_checkpoint, undo)
+
+    @cached_property
+    def _writer(self) -> RunWriter:
+        return self.undo.enter_context(RunWriter(self._tracker.folder))
+
+    def begin(self, action_scale: object) -> None:
+        """Once any checkpoint has been loaded: take up the scale that the run began with, and note the branch."""
+        state, evaluator = self._state, self.evaluator
+        if self._trainer.state.fn == "fit" or is_automatic(action_scale):
+            evaluator.scales = dict(state.get("scales", {}))
+        if "run" in state and "branch" not in state and is_automatic(action_scale):
+            evaluator.action_scale = None  # format 1 recorded no scale, and its default was the data's units
+        if self._trainer.state.fn != "fit":
+            return
+        given = as_stored(evaluator.action_scale)
+        if (began := state.setdefault("action_scale", given)) != given and not is_automatic(action_scale):
+            evaluator.warn_once(
+                "scale",
+                f"This run began with action_scale={began}, and keeps it in place of {given}, so that its scores stay "
+                "comparable. For another scale, load the weights into a new run.",
+            )
+        evaluator.action_scale = began
+        state |= self._tracker.origin.as_dict()
 
     def check(self) -> None:
         """Run the evaluator's start-up check, once: in the sanity check, or else before the first training step.
@@ -81,31 +106,37 @@ class Run:
             with module_policy(trainer, self._make_policy) as (policy, context):
                 self.modes = self.evaluator.check(policy, by_task=bool(tasks), context=context)
             self.keys.check(self.modes)
+            self.progress.note_start(networks_of(policy), self.evaluator.trial_chunks)
         elif not trainer.sanity_checking:
             ours = f"{self.evaluator.empty_result.prefix}val_by_task/"
             self.modes = self.evaluator.possible_keys() | {key: "min" for key in tasks if key.startswith(ours)}
 
     def validate(self, log: Callable[..., None]) -> Evaluation | None:
         """Evaluate the present weights, log the keys with ``log``, and store the records. Returns the rollouts."""
-        trainer, writer, boards = self._trainer, self._writer, self.summary_writers
-        step = trainer.global_step if self._loaded_step is None else self._loaded_step
+        trainer, boards = self._trainer, self.summary_writers
+        step = trainer.global_step if trainer.state.fn == "fit" else self._tracker.step
         self._update_data()
         weights, plays = ScoredWeights(trainer.lightning_module, step), self._count_validation()
         with module_policy(trainer, self._make_policy) as (policy, context):
             self._weights = None if context.sharded else weights.used_by(networks_of(policy))
             self.result = result = self.evaluator.evaluate(policy, rollouts=plays, videos=bool(boards), context=context)
         self.keys.log(result, log)
-        # With these, the commands can check a checkpoint that has been moved away from its records.
-        self._state |= {"logged": {"step": step, "scores": result.scores}, "leak": self.evaluator.findings.get("leak")}
-        # Each call of validate() stands alone: it may score other weights at the same step.
-        writer.run = self._state["run"] if trainer.state.fn == "fit" else new_run_id()
-        writer.training_seed = self._state["training_seed"]
+        cautions = list(result.cautions)
+        if trainer.state.fn == "fit" and not context.sharded and self.progress.is_stale(networks_of(policy), result):
+            cautions.append(STALE)
+            self.evaluator.warn_once("stale weights", f"At step {step}: {STALE}")
+        if trainer.state.fn == "fit":
+            # With these, the commands can check a checkpoint that has been moved away from its records.
+            logged = {"step": step, "scores": result.scores, "protocol": result.held_out_protocol, "cautions": cautions}
+            self._state |= {"logged": logged, "scales": dict(self.evaluator.scales)}
+            self._state["leak"] = self.evaluator.findings.get("leak")
+        scores, evaluation = result.records(self._tracker.origin, step, cautions=cautions)
         if trainer.is_global_zero and not trainer.fast_dev_run:
-            with or_warn(f"write its records to {writer.folder}"):
-                writer.store(result, step)
+            with or_warn(f"write its records to {self._writer.folder}"):
+                self._writer.store(scores, evaluation, result.videos)
         if boards:
-            writer.add_panels(result, step, boards, result.prefix, _lightning.logger_step(trainer))
-        return result.records(writer.run, step, writer.training_seed)[1]
+            self._writer.add_panels(result, evaluation, boards, result.prefix, _lightning.logger_step(trainer))
+        return evaluation
 
     def end_validation(self) -> None:
         """Once every hook has logged, prepare the keys for the monitors."""
@@ -151,6 +182,5 @@ class Run:
     def _load_checkpoint(self, load: Callable, *args: Any, **kwargs: Any) -> dict:
         warn_if_marked(checkpoint := load(*args, **kwargs), self._trainer.ckpt_path)
         if self._trainer.state.fn == "validate":
-            self._loaded_step = checkpoint.get("global_step")
             self._state |= checkpoint.get("callbacks", {}).get(self._state_key, {})
         return checkpoint

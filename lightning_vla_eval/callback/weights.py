@@ -1,23 +1,18 @@
-"""Tells whether a checkpoint holds the weights that were scored, from a few values of each parameter."""
+"""Tells whether the scored weights are the trained and the saved ones, from a few values of each parameter."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
-_VALUES_PER_TENSOR = 64
+from lightning_vla_eval.evaluation import Result
+from lightning_vla_eval.policy.weights import are_equal, sample_weights, some_values
 
-
-def sample_weights(module: nn.Module) -> dict[str, Tensor]:
-    """A copy of a few values from each parameter, by its name."""
-    return {name: _some_values(weight).clone() for name, weight in module.named_parameters()}
-
-
-def are_equal(sampled: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
-    """Whether the parameters that both have agree, in the type of ``others``: a module may save in half precision."""
-    pairs = ((sampled[name], others[name]) for name in sampled.keys() & others.keys())
-    return all(a.shape == b.shape and torch.allclose(b, a.to(b), 0, 0, equal_nan=True) for a, b in pairs)
+STALE = (
+    "Training has changed the module's weights, but the policy has not changed with them. It may be built on a copy "
+    "that is never updated, or on an average that has not started."
+)
 
 
 class ScoredWeights:
@@ -31,7 +26,7 @@ class ScoredWeights:
         used = {id(weight): weight for network in networks for weight in network.parameters()}
         if used and used.keys().isdisjoint(map(id, self._module.parameters())):
             own = {_digest(values) for values in self._values.values()}
-            self._are_foreign = any(_digest(_some_values(weight)) not in own for weight in used.values())
+            self._are_foreign = any(_digest(some_values(weight)) not in own for weight in used.values())
         return self
 
     def are_missing_from(self, checkpoint: dict[str, Any]) -> bool:
@@ -39,14 +34,42 @@ class ScoredWeights:
         if checkpoint.get("global_step") != self._step:
             return False
         state = checkpoint.get("state_dict", {})
-        saved = {name: _some_values(state[name]) for name in self._values if isinstance(state.get(name), Tensor)}
+        saved = {name: some_values(state[name]) for name in self._values if isinstance(state.get(name), Tensor)}
         return self._are_foreign or not are_equal(self._values, saved)
+
+
+class TrainingProgress:
+    """Finds a policy that stays as it was while its module is trained."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._has_trained = module, False
+        self._trained: dict[str, Tensor] = {}
+        self._used: dict[str, Tensor] = {}
+        self._chunks: Mapping[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._scores: Mapping[str, float] = {}
+
+    def note_start(self, networks: Sequence[nn.Module], chunks: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        """Note the policy's networks and its samples before the first step."""
+        self._trained, self._has_trained = sample_weights(self._module), False
+        self._used, self._chunks = sample_weights(nn.ModuleList(networks)), chunks
+
+    def note_weights(self) -> None:
+        """Note the weights that the optimizer has made."""
+        before, self._trained = self._trained, sample_weights(self._module)
+        self._has_trained = not are_equal(before, self._trained)
+
+    def is_stale(self, networks: Sequence[nn.Module], result: Result) -> bool:
+        """Whether the module has changed since the last evaluation, and the policy has not."""
+        used, self._used = self._used, sample_weights(nn.ModuleList(networks))
+        scores, self._scores = self._scores, result.scores
+        if not result.scores:
+            return self._has_trained and bool(used) and are_equal(used, self._used)
+        is_as_at_start = bool(self._chunks) and all(
+            key in result.sampled_chunks and np.array_equal(samples, result.sampled_chunks[key][0])
+            for key, (samples, _) in self._chunks.items()
+        )
+        return self._has_trained and (is_as_at_start or scores == result.scores)
 
 
 def _digest(values: Tensor) -> tuple[float, ...]:
     return tuple(values.bfloat16().nan_to_num().tolist())  # a copy may be in half precision
-
-
-def _some_values(weight: Any) -> Tensor:
-    local = weight.to_local() if hasattr(weight, "to_local") else weight  # this rank's part of a sharded one
-    return local.detach().flatten()[:: max(1, local.numel() // _VALUES_PER_TENSOR)]

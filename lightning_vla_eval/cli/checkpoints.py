@@ -8,31 +8,35 @@ import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from rich.console import Console
 
 from lightning_vla_eval import study
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.analysis import factored_rows
+from lightning_vla_eval.analysis.cautions import episode_cautions
 from lightning_vla_eval.evaluation import DistributedContext
 from lightning_vla_eval.evaluation.inference import torch_threads
 from lightning_vla_eval.records import REFERENCE
-from lightning_vla_eval.report.choice import Choice
-from lightning_vla_eval.report.content import build_report
+from lightning_vla_eval.records.files import EPISODES_FILE
+from lightning_vla_eval.records.lines import write_keeping
+from lightning_vla_eval.report.choice import Choice, Runs, Stored
+from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.factored_table import terminal_table
-from lightning_vla_eval.report.text_formats import print_report, terminal_grid
+from lightning_vla_eval.report.findings import seen_scenes
+from lightning_vla_eval.report.loading import Contents
+from lightning_vla_eval.report.text_formats import print_reports, terminal_grid
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
-from lightning_vla_eval.study.config import saved_config
 from lightning_vla_eval.study.reproduction import ReproductionWarning
 from lightning_vla_eval.study.sweep import CriticalValue, check_drop
 from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
-_SHOWN_SCORES = re.compile(r"val/(energy_score|velocity_loss|action_mse)(/loader_\d+)?")
+_SHOWN_SCORES = re.compile(r"val/(energy_score|velocity_loss|action_mse)(/[^/]+)?")
 
 
 @dataclass
@@ -107,24 +111,35 @@ def evaluate(
         swept = graded.on(plan.required_rollouts().suite) if graded else None
         plan = options.narrow(plan, suite=swept, split=split)
         folder = options.announce_folder(plan, "evaluate")
-        study.evaluate_checkpoints(plan, folder, lambda scored: _say_scored(scored, rank=team.rank))
+        results = study.evaluate_checkpoints(plan, folder, lambda scored: _say_scored(scored, rank=team.rank))
     if team.rank:
         return
-    try:
-        report = build_report([folder], choice=Choice(step="last"))
-    except ValueError as error:
-        _say(f"The records are stored, but do not make one table. {error}")
-        return
     if plan.rollouts:
+        # Of these results alone, as the folder may hold others.
+        played = [Stored(each.evaluation, folder / EPISODES_FILE) for each in results if each.evaluation]
+        try:
+            reports = build_reports([Contents(folder, {}, [(folder, Runs(played, []))])], choice=Choice(step="last"))
+        except InputError as error:
+            _say(f"The records are stored, but do not make one table. {error}")
+            return
         print()
-        print_report(report, Console())
-    if graded and swept:
-        found = graded.critical(swept, report.conditions, drop)
-        print("", *(_critical_line(graded.field, drop, critical) for critical in found), sep="\n")
-        summary = {**asdict(graded), "drop": drop, "critical": [asdict(critical) for critical in found]}
-        (folder / "sweep.json").write_text(json.dumps(summary, indent=2) + "\n")
-    step = " --step last" if len(set(report.source.steps.values())) > 1 else ""
+        print_reports(reports, Console())
+        if graded and swept:
+            _report_sweep(graded, swept, drop, [each for each in reports if each.conditions], folder)
+        steps = {step for each in reports for step in each.source.steps.values()}
+    step = f" --step {steps.pop() if len(steps) == 1 else 'last'}" if plan.rollouts else ""
     _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))}{step} --output report.html")
+
+
+def _report_sweep(sweep: study.Sweep, suite: Suite, drop: float, reports: list[Report], folder: Path) -> None:
+    found = [
+        (each.source.model.name, value) for each in reports for value in sweep.critical(suite, each.conditions, drop)
+    ]
+    print()
+    for model, critical in found:
+        _say(f"{model}{model and ': '}{_critical_line(sweep.field, drop, critical)}")
+    summary = {**asdict(sweep), "drop": drop, "critical": [asdict(value) | {"model": model} for model, value in found]}
+    write_keeping(folder / "sweep.json", (json.dumps(summary, indent=2) + "\n").encode())
 
 
 def select(checkpoints: list[str], budget: int = 50, **shared: Any) -> None:
@@ -141,16 +156,26 @@ def select(checkpoints: list[str], budget: int = 50, **shared: Any) -> None:
         selection = study.select_checkpoint(plan, options.announce_folder(plan, "select"), budget)
     if team.rank:
         return
-    if selection.mismatch:
-        _say(f"Warning: {selection.mismatch}")
+    confirmed = cast(study.Scored, selection.scored)
+    _say_scored(confirmed)
     rows = [
         [str(each.checkpoint.path), str(each.checkpoint.step), f"{each.successes}/{each.episodes}"]
         for each in selection.entrants
     ]
     title = f"Successive halving: {sum(each.episodes for each in selection.entrants)} episodes"
+    title += f", of which {selection.reused} were reused" if selection.reused else ""
     Console().print(terminal_grid([["checkpoint", "step", "successes"], *rows], 1, title))
-    Console().print(terminal_table(selection.confirmation, "The winner on fresh episodes: the rate to report"))
-    _say(f"Best checkpoint: {selection.winner.path}")
+    seen = confirmed.evaluation and seen_scenes(confirmed.evaluation, confirmed.evaluation.seen)
+    title = (
+        "The first of them on the test split"
+        if selection.undecided or seen
+        else "The winner on fresh episodes: the rate to report"
+    )
+    Console().print(terminal_table(selection.confirmation, title))
+    for note in filter(None, [seen, *confirmed.result.cautions, *episode_cautions(confirmed.result.episodes)]):
+        if note != confirmed.mismatch:
+            _say(f"Note: {note}")
+    _say(selection.undecided or f"Best checkpoint: {selection.winner.path}")
 
 
 def watch(
@@ -179,9 +204,7 @@ def watch(
     source, folder = Path(checkpoints or root).expanduser(), Path(options.output or root / "watch").expanduser()
 
     def plan_for(checkpoint: Path) -> study.Plan:
-        own = (
-            options if options.config or options.load else replace(options, config=str(saved_config(log_folder(root))))
-        )
+        own = options if options.config or options.load else replace(options, config=str(log_folder(root)))
         return options.narrow(own.make_plan([checkpoint]).as_in_training())
 
     _say(f"Watching for .ckpt files in {source}{'' if source.exists() else ', which is not there yet'}")
@@ -205,7 +228,8 @@ def scored_line(scored: study.Scored) -> str:
     if scored.evaluation:
         reference = factored_rows(scored.evaluation.episodes)[0]
         parts.insert(0, f"{reference.successes}/{reference.trials} in distribution")
-    earlier = f" ({scored.reused} episodes were played earlier)" if scored.reused else ""
+    earlier = f" ({scored.reused} episodes were played earlier, and are reused)" if scored.reused else ""
+    earlier += f" (no stored episode is reused, as {scored.outdated})" if scored.outdated else ""
     return f"{scored.checkpoint.path}: {', '.join(parts)}{earlier}"
 
 

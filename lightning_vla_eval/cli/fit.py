@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from lightning_vla_eval._arguments import lightning_namespace
+from lightning_vla_eval.callback.save_config import SaveConfig
 
 
 def fit(arguments: list[str]) -> None:
@@ -21,7 +22,7 @@ def fit(arguments: list[str]) -> None:
         import_module(namespace).LightningModule,
         subclass_mode_model=True,
         args=given,
-        save_config_kwargs={"overwrite": True},
+        save_config_callback=SaveConfig,
     )
 
 

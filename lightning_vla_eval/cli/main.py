@@ -14,7 +14,7 @@ from typing import get_args, get_type_hints
 
 import jsonargparse
 
-from lightning_vla_eval._arguments import InputError, instantiate
+from lightning_vla_eval._arguments import InputError, instantiate, is_a
 from lightning_vla_eval.report.escaping import printable
 
 _PROGRAM = "lightning-vla-eval"
@@ -49,8 +49,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
             command(arguments)
         else:
             _call(command, spelled_out(command, arguments[1:]), f"{_PROGRAM} {name}")
-    except (ValueError, OSError) as error:
-        if not isinstance(error, InputError | ConnectionError) and not getattr(error, "filename", None):
+    except KeyboardInterrupt:
+        again = " Repeat the command to go on." if home == "checkpoints" else ""
+        print(f"{_PROGRAM} {name}: interrupted.{again}", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        is_of_a_file = isinstance(error, OSError) and error.filename
+        if not (
+            isinstance(error, InputError | ConnectionError) or is_a(error, "MisconfigurationException") or is_of_a_file
+        ):
             raise  # an error in the user's own code needs its traceback
         sys.exit(f"{_PROGRAM} {name}: {printable(str(error))}")
 

@@ -1,28 +1,30 @@
 """``lightning-vla-eval report``: print a report, and write it in the formats that were asked for."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from rich.console import Console
 
 from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.records.lines import write_keeping
 from lightning_vla_eval.report.choice import Choice
-from lightning_vla_eval.report.content import Report, build_report
+from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.report.text_formats import as_latex, as_markdown, print_report
+from lightning_vla_eval.report.text_formats import as_latex, as_markdown, print_reports
 
 
-def _as_html(report: Report) -> str:
+def _as_html(*reports: Report) -> str:
     from lightning_vla_eval.report.page import as_html  # matplotlib takes half a second to load
 
-    return as_html(report)
+    return as_html(*reports)
 
 
 #: Each format's file suffix and writer.
-_FORMATS: dict[str, tuple[str, Callable[[Report], str]]] = {
+_FORMATS: dict[str, tuple[str, Callable[..., str]]] = {
     "html": (".html", _as_html),
     "markdown": (".md", as_markdown),
     "latex": (".tex", as_latex),
@@ -43,8 +45,12 @@ def report(
     name: str | None = None,
     run: str | None = None,
     reference: str = "in_distribution",
+    model: str | None = None,
+    against_model: str | None = None,
+    against_run: str | None = None,
+    ignore: list[str] | None = None,
 ) -> None:
-    """Print the factored table of one model's training seeds, with its gaps, tests and held-out curves.
+    """Print each model's factored table over its training seeds, with its gaps, tests and held-out curves.
 
     Args:
         paths: run folders, episodes.jsonl files or tables of counts, with spaces between them.
@@ -52,34 +58,43 @@ def report(
         format: what to print.
         output: also write this .html, .md, .tex, .csv or .json file; or all five, into this folder.
         against: the paths of a baseline to compare with, on matched seeds and episodes.
-        step: by default the latest that every seed has; "last" takes each seed's own latest.
+        step: by default the one that select chose, or else the latest that every seed has; "last" takes each seed's own latest.
         against_step: the baseline's step, where it differs.
         split: by default test where every seed has it, and else validation.
         name: the callback's name, where several left records.
-        run: the run's id, where several runs have the same seed.
+        run: the id of a run or of a branch, in place of the latest.
         reference: the condition that gaps are measured from.
+        model: show this one alone: its number, or settings from its name, as in lr=0.001.
+        against_model: the model to compare it with.
+        against_run: the run or branch to compare it with.
+        ignore: settings in which the seeds of one model may differ.
     """
     if json and format not in ("terminal", "json"):
         raise InputError(f"--json and --format {format} both name what to print. Write one of them with --output.")
-    if against_step is not None and not against:
+    if not against and (against_step, against_model, against_run) != (None, None, None):
         against = paths
     inputs = [Path(path).expanduser() for path in (*paths, *(against or ()))]
     files = _plan_files(Path(output).expanduser(), inputs) if output else {}
-    baseline = Choice(step if against_step is None else against_step, split, name)
-    content = build_report(paths, against or (), Choice(step, split, name, run), baseline, reference)
-    _write_files(content, files)
+    choice = Choice(step, split, name, run, model, ignore or ())
+    baseline = replace(
+        choice, step=step if against_step is None else against_step, run=against_run, model=against_model
+    )
+    if against is paths and against_model is None and against_run is None:  # another step of the same
+        baseline = replace(baseline, run=run, model=model)
+    reports = build_reports(paths, against or (), choice, baseline, reference)
+    written = [line for file, kind in files.items() for line in _write(file, kind, render(reports, kind))]
     if json or format != "terminal":
-        sys.stdout.write(render(content, "json" if json else format))
+        sys.stdout.write(render(reports, "json" if json else format))
     else:
         # A pipe has no width to fit.
-        print_report(content, Console(width=None if sys.stdout.isatty() else 120))
-    for line in [*(content.notes if format == "csv" else ()), *(f"Wrote {file}" for file in files)]:
+        print_reports(reports, Console(width=None if sys.stdout.isatty() else 120))
+    for line in [*(note for each in reports for note in each.notes if format == "csv"), *written]:
         print(printable(line), file=sys.stderr)
 
 
-def render(report: Report, format: str) -> str:
-    """The report as text in one of the formats ``html``, ``markdown``, ``latex``, ``csv`` and ``json``."""
-    return _FORMATS[format][1](report)
+def render(reports: Sequence[Report], format: str) -> str:
+    """The reports as text in one of the formats ``html``, ``markdown``, ``latex``, ``csv`` and ``json``."""
+    return _FORMATS[format][1](*reports)
 
 
 def _plan_files(output: Path, inputs: Iterable[Path]) -> dict[Path, str]:
@@ -97,9 +112,8 @@ def _plan_files(output: Path, inputs: Iterable[Path]) -> dict[Path, str]:
     return files
 
 
-def _write_files(report: Report, files: dict[Path, str]) -> None:
-    for file, name in files.items():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        text = render(report, name)
-        # Without a byte order mark, Excel misreads names that are not ASCII.
-        file.write_text(text, encoding="utf-8-sig" if name == "csv" and not text.isascii() else "utf-8")
+def _write(file: Path, format: str, text: str) -> list[str]:
+    """Write one file, and say what was done."""
+    # Without a byte order mark, Excel misreads names that are not ASCII.
+    earlier = write_keeping(file, text.encode("utf-8-sig" if format == "csv" and not text.isascii() else "utf-8"))
+    return [f"Wrote {file}", *([f"What it held before is now {earlier}"] if earlier else [])]

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_vla_eval.analysis import factored_rows, selection_score
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
-from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutScores
+from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutScores, Origin
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.sim.simulator import Video
 
@@ -95,11 +95,14 @@ class Result:
             modes[self.prefix + key] = None if higher is None else "max" if higher else "min"
         return modes
 
-    def records(self, run: str, step: int, training_seed: int | None) -> tuple[HeldOutScores | None, Evaluation | None]:
-        """The held-out scores and the episodes as the records of a run's step, or None for a part that did not run."""
-        which = run, self.name, step, training_seed
-        scores = HeldOutScores(*which, self.scores) if self.scores else None
-        return scores, Evaluation(*which, self.protocol, self.episodes) if self.episodes else None
+    def records(self, origin: Origin, step: int, **details: Any) -> tuple[HeldOutScores | None, Evaluation | None]:
+        """The held-out scores and the episodes as records, or None for a part that did not run.
+
+        ``details`` are further fields of a ``Record``.
+        """
+        which, details = (origin.run, self.name, step, origin.training_seed), details | {"branch": origin.branch}
+        scores = HeldOutScores(*which, self.scores, self.held_out_protocol, **details) if self.scores else None
+        return scores, Evaluation(*which, self.protocol, self.episodes, **details) if self.episodes else None
 
     def _rollout_values(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """Errors are left out of the rates, and a rate of no episodes has no key."""

@@ -26,6 +26,11 @@ class NoBatches:
         return iter(())
 
 
+def is_automatic(action_scale: object) -> bool:
+    """Whether a callback's ``action_scale`` is left at its default. It may be an array."""
+    return isinstance(action_scale, str) and action_scale == "auto"
+
+
 def overrides(owner: object, *hooks: str) -> bool:
     """Whether any of these hooks does something other than Lightning's default, by a subclass or on the instance."""
     homes = (getattr(method, "__module__", None) or "" for hook in hooks if (method := getattr(owner, hook)))

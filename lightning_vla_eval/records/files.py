@@ -1,90 +1,85 @@
-"""Reads and writes records as JSON lines. A kill at any byte of a write loses nothing that was there before."""
+"""Reads and writes records as JSON lines. Records are only ever added, so no result is lost to a later one."""
 
 import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, fields
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, TypeVar, get_args
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.records.types import Episode, Evaluation, HeldOutScores, Outcome
+from lightning_vla_eval.records.lines import append_lines, read_lines
+from lightning_vla_eval.records.runs import Branch, new_id
+from lightning_vla_eval.records.types import Episode, Evaluation, HeldOutScores, Outcome, comparable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EPISODES_FILE, SCORES_FILE, WATCH_FILE = "episodes.jsonl", "held_out.jsonl", "watch.json"
+#: Under a Trainer's ``default_root_dir``, this holds a folder for each run that has no logger to name one.
+RUNS_FOLDER = "vla_runs"
 
 _EPISODE_FIELDS = tuple(entry.name for entry in fields(Episode))
-_SHARED_FIELDS = tuple(entry.name for entry in fields(Evaluation) if entry.name != "episodes")
+_WHICH = ("run", "name", "step", "training_seed")
+#: What each of an evaluation's lines repeats. The rest stands once, under ``details``.
+_SHARED_FIELDS = (*_WHICH, "protocol", "versions")
 _SHARED_TYPES = {"run": str, "name": str | None, "step": int, "training_seed": int | None, "protocol": dict}
 _EPISODE_TYPES = dict.fromkeys(("suite", "condition", "axis", "task", "instruction", "outcome"), str) | {"episode": int}
+_Record = TypeVar("_Record", Evaluation, HeldOutScores)
 
 
-def read_records(path: str | os.PathLike[str], warn: Callable[[str], object] = warnings.warn) -> list[Evaluation]:
+def read_records(
+    path: str | os.PathLike[str], warn: Callable[[str], object] = warnings.warn, *, replaced: bool = False
+) -> list[Evaluation]:
     """Read the episodes that a run or a command stored.
 
     Args:
-        path: an ``episodes.jsonl``, or the folder that holds one.
+        path: an ``episodes.jsonl``, the folder that holds one, or the ``default_root_dir`` of runs without a logger.
         warn: is told of each evaluation that lacks episodes. It is left out, as a rate from a part would mislead.
+        replaced: also give the evaluations that were made again later, as after a resume.
 
     Returns:
-        One :class:`Evaluation` for each run, name and step, in the order of the file.
+        The evaluations, in the order in which they were stored.
 
     Example:
         >>> for evaluation in read_records("lightning_logs/version_0"):  # doctest: +SKIP
         ...     print(evaluation.step, len(evaluation.episodes))
         500 330
     """
-    file = Path(path) / EPISODES_FILE if Path(path).is_dir() else Path(path)
-    found: dict[object, tuple[Evaluation, int]] = {}
-    for record in _read_checked(file, "an episode record", (*_EPISODE_FIELDS, *_SHARED_FIELDS, "total")):
-        try:
-            known = found.get(key := _key(record))
-        except TypeError as error:
-            raise InputError(f"{file} holds a record with a value of the wrong type: {error}.") from None
-        if known is None:
-            shared = {name: record[name] for name in _SHARED_FIELDS}
-            known = found[key] = Evaluation(**shared, episodes=[]), record["total"]
-        known[0].episodes.append(Episode(*(record[name] for name in _EPISODE_FIELDS)))
-    for evaluation, total in found.values():
-        _check_values(evaluation, file)
-        if len(evaluation.episodes) != total:
-            warn(
-                f"{file} holds {len(evaluation.episodes)} records of the {total} episodes at step {evaluation.step}, "
-                "so that evaluation is left out."
-            )
-    return [evaluation for evaluation, total in found.values() if len(evaluation.episodes) == total]
+    found = [evaluation for file in _files(Path(path), EPISODES_FILE) for evaluation in _evaluations(file, warn)]
+    return _in_order(found, replaced)
 
 
-def read_scores(path: str | os.PathLike[str]) -> list[HeldOutScores]:
+def read_scores(path: str | os.PathLike[str], *, replaced: bool = False) -> list[HeldOutScores]:
     """Read the held-out scores that a run or a command stored.
 
     Args:
-        path: a ``held_out.jsonl``, or the folder that holds one.
+        path: a ``held_out.jsonl``, or a folder as for :func:`read_records`.
+        replaced: also give the scores that were computed again later.
 
     Returns:
-        The latest :class:`HeldOutScores` for each run, name and step, in the order of the steps.
+        The scores, in the order of the steps.
 
     Example:
         >>> read_scores("lightning_logs/version_0")[-1].scores["val/energy_score"]  # doctest: +SKIP
         0.113
     """
-    file, found = Path(path) / SCORES_FILE if Path(path).is_dir() else Path(path), {}
-    for record in _read_checked(file, "a record of held-out scores", [entry.name for entry in fields(HeldOutScores)]):
-        try:
-            scores = {key: math.nan if score is None else float(score) for key, score in record["scores"].items()}
-            parsed = HeldOutScores(record["run"], record["name"], int(record["step"]), record["training_seed"], scores)
-            found[parsed.key] = parsed
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} holds a line that is not a record of held-out scores: {error!r}") from None
-    return sorted(found.values(), key=attrgetter("step"))
+    found = []
+    for file in _files(Path(path), SCORES_FILE):
+        for line in _read_checked(file, "a record of held-out scores", (*_WHICH, "scores")):
+            try:
+                scores = {key: math.nan if score is None else float(score) for key, score in line["scores"].items()}
+                which = line["run"], line["name"], int(line["step"]), line["training_seed"]
+                hash(which)
+                found.append(HeldOutScores(*which, scores, line.get("protocol", {}), **_parsed_details(line)))
+            except (ValueError, TypeError, AttributeError) as error:
+                raise InputError(f"{file} holds a line that is not a record of held-out scores: {error!r}") from None
+    return sorted(_in_order(found, replaced), key=attrgetter("step"))
 
 
 class RecordWriter:
-    """Adds records to the files in ``folder``. One that is made again, as after a resume, replaces the old.
+    """Adds records to the files in ``folder``.
 
     Example:
         >>> import tempfile
@@ -96,102 +91,94 @@ class RecordWriter:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self._stored: set[object] | None = None
 
     def add(self, record: Evaluation | HeldOutScores) -> None:
         """Store a record. After an ``OSError`` the earlier records are intact, and the call may be repeated."""
+        shared = {name: value for name, value in vars(record).items() if name in _SHARED_FIELDS}
+        details = {name: value for name, value in vars(record).items() if name not in (*shared, "episodes", "scores")}
+        version, details["branch"] = {"format_version": FORMAT_VERSION}, asdict(record.branch)
         if isinstance(record, HeldOutScores):
             # JSON has no NaN.
             scores = {key: float(score) if math.isfinite(score) else None for key, score in record.scores.items()}
-            line = {"format_version": FORMAT_VERSION, **vars(record), "scores": scores}
-            append_lines(self.folder / SCORES_FILE, [line])
-            return
-        path = self.folder / EPISODES_FILE
-        shared = {name: getattr(record, name) for name in _SHARED_FIELDS} | {"total": len(record.episodes)}
-        lines = [{"format_version": FORMAT_VERSION, **vars(episode), **shared} for episode in record.episodes]
-        stored, self._stored = self._stored, None  # unknown until the write has gone through
-        if stored is None:
-            stored = {key for _, key in _keyed_lines(path)} if path.exists() else set()
-        if record.key in stored:
-            with replacing(path) as file:
-                file.writelines(line.rstrip() + b"\n" for line, key in _keyed_lines(path) if key != record.key)
-                file.write(_encoded(lines))
-        else:
-            append_lines(path, lines)
-        stored.add(record.key)
-        self._stored = stored
+            append_lines(self.folder / SCORES_FILE, [version | shared | {"scores": scores, "details": details}])
+        elif record.episodes:
+            shared |= {"total": len(record.episodes), "evaluation": new_id()}
+            first, *rest = (version | vars(episode) | shared for episode in record.episodes)
+            append_lines(self.folder / EPISODES_FILE, [first | {"details": details}, *rest])
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """The number and the value of each line of JSON."""
-    for number, _, value in _lines(path):
-        if isinstance(value, ValueError):
-            raise InputError(f"{path}, line {number}, is not JSON: {value}")
-        yield number, value
+def measurement(record: Evaluation | HeldOutScores) -> object:
+    """What a record measured, and of which weights. A later record of the same measurement replaces it."""
+    if isinstance(record, HeldOutScores):
+        protocol, played = record.protocol, frozenset[object]()
+    else:
+        protocol, played = comparable(record.protocol), frozenset(episode.order for episode in record.episodes)
+    return record.key, record.checkpoint, json.dumps([protocol, record.branch.recipe], sort_keys=True), played
 
 
-def append_lines(path: Path, values: Iterable[Any]) -> None:
-    """Add lines of JSON to a file, in place of any part of a line that a killed writer left."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        file.seek(max(0, (size := file.tell()) - 1))
-        if not size or file.read(1) == b"\n":
-            file.write(_encoded(values))
-            return
-    with replacing(path) as mended:
-        mended.writelines(line.rstrip() + b"\n" for _, line, _ in _lines(path))
-        mended.write(_encoded(values))
+def _files(path: Path, name: str) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [*path.glob(name), *sorted(path.glob(f"{RUNS_FOLDER}/*/{name}"))] or [path / name]
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of ``path`` once it is whole. After an exception, ``path`` is as it was."""
-    draft = path.with_suffix(".draft")
+def _in_order(records: Sequence[_Record], replaced: bool) -> list[_Record]:
+    ordered = sorted(records, key=attrgetter("made"))
+    if replaced:
+        return ordered
+    kept: dict[object, _Record] = {}
+    # Format 1 does not say enough of what it measured, so a resumed run's record replaces it by its key alone.
+    resumed = {record.key for record in ordered if "" in record.branch.ancestors}
+    for record in reversed(ordered):
+        if record.made or record.key not in resumed:
+            kept.setdefault(measurement(record), record)
+    return list(reversed(kept.values()))
+
+
+def _evaluations(file: Path, warn: Callable[[str], object]) -> list[Evaluation]:
+    """The whole evaluations in a file."""
+    found: dict[object, tuple[dict[str, Any], list[Episode]]] = {}
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        for line in _read_checked(file, "an episode record", (*_EPISODE_FIELDS, *_SHARED_FIELDS, "total")):
+            first, episodes = found.setdefault(
+                (line["run"], line["name"], line["step"], line.get("evaluation")), (line, [])
+            )
+            episodes.append(Episode(*(line[name] for name in _EPISODE_FIELDS)))
+            if "details" in line:
+                first["details"] = line["details"]
+        read = [
+            (
+                Evaluation(**{name: first[name] for name in _SHARED_FIELDS}, episodes=its, **_parsed_details(first)),
+                first["total"],
+            )
+            for first, its in found.values()
+        ]
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{file} holds a record with a value of the wrong type: {error}.") from None
+    whole = [evaluation for evaluation, total in read if len(evaluation.episodes) == total]
+    made_whole = {evaluation.key: evaluation.made for evaluation in whole}
+    for evaluation, total in read:
+        _check_values(evaluation, file)
+        if len(evaluation.episodes) != total and made_whole.get(evaluation.key, -1) < evaluation.made:
+            warn(
+                f"{file} holds {len(evaluation.episodes)} records of the {total} episodes at step {evaluation.step}, "
+                "so that evaluation is left out."
+            )
+    return whole
 
 
-def _encoded(values: Iterable[Any]) -> bytes:
-    return "".join(json.dumps(value) + "\n" for value in values).encode()
-
-
-def _lines(path: Path) -> Iterator[tuple[int, bytes, Any]]:
-    """Each line's number, bytes, and value or parsing error. An unfinished last line is left out."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                yield number, line, json.loads(line)
-            except ValueError as error:
-                if line.strip() and line.endswith(b"\n"):
-                    yield number, line, error
-
-
-def _key(record: dict[str, Any]) -> tuple[Any, ...]:
-    return record["run"], record["name"], record["step"]
-
-
-def _keyed_lines(path: Path) -> Iterator[tuple[bytes, object]]:
-    """Each line with its record's key, or with None: a damaged line must neither stop a writer nor be lost."""
-    for _, line, record in _lines(path):
-        try:
-            hash(key := _key(record))
-        except (KeyError, TypeError):
-            key = ()
-        yield line, key or None
+def _parsed_details(line: dict[str, Any]) -> dict[str, Any]:
+    """The fields that format 1 lacks."""
+    details = {"made": 0.0} | line.get("details", {})
+    return details | {"made": float(details["made"]), "branch": Branch(**details.get("branch", {}))}
 
 
 def _read_checked(path: Path, kind: str, names: Iterable[str]) -> Iterator[dict[str, Any]]:
     required = set(names)
     for number, record in read_lines(path):
-        if (version := record.get("format_version") if isinstance(record, dict) else None) != FORMAT_VERSION:
+        if (version := record.get("format_version") if isinstance(record, dict) else None) not in (1, FORMAT_VERSION):
             raise InputError(
-                f"{path}, line {number}: expected {kind} of format version {FORMAT_VERSION}, got version {version!r}. "
+                f"{path}, line {number}: expected {kind} of format version 1 or {FORMAT_VERSION}, got version {version!r}. "
                 "A later format needs a later lightning-vla-eval."
             )
         if not required <= record.keys():

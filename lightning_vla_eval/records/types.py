@@ -1,11 +1,13 @@
 """The types of the records, and the rule for when two results can be compared."""
 
 import json
-import uuid
-from dataclasses import dataclass, field
+import time
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from importlib import metadata
 from typing import Any, Literal
+
+from lightning_vla_eval.records.runs import Branch
 
 Outcome = Literal["success", "timeout", "failure", "error"]
 #: The name of the condition that gaps are measured from.
@@ -14,11 +16,6 @@ REFERENCE = "in_distribution"
 AXES = ("none", "language", "object", "spatial", "initial state", "camera", "lighting", "embodiment")
 #: Settings of a protocol that do not change what is measured.
 _INCIDENTAL = ("workers", "timeout", "max_batch", "episodes")
-
-
-def new_run_id() -> str:
-    """A random id for a run."""
-    return uuid.uuid4().hex[:12]
 
 
 @cache
@@ -75,16 +72,25 @@ class Record:
         name: the callback's or the evaluator's name.
         step: the optimizer steps behind the weights, as in a checkpoint's ``global_step``.
         training_seed: the seed that the run began with, where it is known.
+        branch: the stretch of the run that trained the weights, with its recipe.
+        checkpoint: a digest of the file that a command scored.
+        made: when the record was made, in seconds since 1970; 0 where that is unknown.
+        cautions: what the checks found wrong with this evaluation.
     """
 
     run: str
     name: str | None
     step: int
     training_seed: int | None
+    _: KW_ONLY
+    branch: Branch = field(default_factory=Branch, compare=False, repr=False)
+    checkpoint: str | None = field(default=None, compare=False)
+    made: float = field(default_factory=time.time, compare=False, repr=False)
+    cautions: list[str] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def key(self) -> tuple[str, str | None, int]:
-        """A later record with the same key replaces this one."""
+        """The run, the name and the step."""
         return self.run, self.name, self.step
 
     @property
@@ -102,6 +108,8 @@ class Evaluation(Record):
         protocol: the rollouts' settings, with every default filled in.
         episodes: sorted by condition, task and number.
         versions: of the libraries that can change a result.
+        selected: whether ``select`` or the demo chose these weights from several.
+        seen: those of its scenes that were played before, to choose the weights.
 
     Example:
         >>> Evaluation("a1b2", None, step=500, training_seed=0, protocol={"split": "test"}, episodes=[]).key
@@ -111,6 +119,8 @@ class Evaluation(Record):
     protocol: dict[str, Any]
     episodes: list[Episode]
     versions: dict[str, str] = field(default_factory=library_versions)
+    selected: bool = field(default=False, compare=False)
+    seen: list[str] = field(default_factory=list, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,7 @@ class HeldOutScores(Record):
     Attributes:
         run, name, step, training_seed: as in :class:`Record`.
         scores: by logged key, less the callback's name, such as ``"val/energy_score"``. NaN marks a diverged policy.
+        protocol: the pass's settings, with the ``action_scale`` of each loader. Empty in format 1.
 
     Example:
         >>> HeldOutScores("a1b2", None, step=500, training_seed=None, scores={"val/energy_score": 0.1}).seed
@@ -127,6 +138,7 @@ class HeldOutScores(Record):
     """
 
     scores: dict[str, float]
+    protocol: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 def as_stored(settings: Any) -> Any:

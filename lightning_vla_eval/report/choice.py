@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Seed, listed, sorted_seeds
-from lightning_vla_eval.records.types import Evaluation, HeldOutScores, comparable, differences
+from lightning_vla_eval.analysis.success import Seed, factored_rows, listed, sorted_seeds
+from lightning_vla_eval.records.types import Evaluation, HeldOutScores, Record, comparable, differences
 
 _SPLITS_BY_PREFERENCE = ("test", "validation", "selection")
 _Value = TypeVar("_Value")
@@ -16,15 +16,11 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class Stored:
-    """An evaluation, and the file that it was found in."""
+    """An evaluation, the file that it was found in, and what tables call its training seed."""
 
     evaluation: Evaluation
     file: Path
-
-    @property
-    def seed(self) -> Seed:
-        """The evaluation's training seed."""
-        return self.evaluation.seed
+    seed: Seed = ""
 
     @property
     def split(self) -> str:
@@ -44,37 +40,50 @@ class Runs:
     evaluations: list[Stored]
     scores: list[HeldOutScores]
 
+    @property
+    def records(self) -> list[Record]:
+        """Those of both kinds."""
+        return [*(stored.evaluation for stored in self.evaluations), *self.scores]
+
+    def where(self, is_wanted: Callable[[Record], bool]) -> "Runs":
+        """The records that pass a test."""
+        return Runs(
+            [each for each in self.evaluations if is_wanted(each.evaluation)], [*filter(is_wanted, self.scores)]
+        )
+
 
 @dataclass(frozen=True)
 class Choice:
     """Which of the stored evaluations are wanted.
 
     Attributes:
-        step: None is the latest step that every seed has; ``"last"`` is each seed's own latest.
+        step: None is each seed's selected checkpoint, or else the latest step that every seed has; ``"last"`` is each seed's own latest.
         split: None is the test split where every seed has it, and else validation.
         name: a callback's name; ``""`` is the callback without one.
-        run: a run's id.
+        run: a run's or a branch's id.
+        model: a model's number, or settings from its name.
+        ignore: settings in which the seeds of one model may differ.
     """
 
     step: int | Literal["last"] | None = None
     split: str | None = None
     name: str | None = None
     run: str | None = None
+    model: str | None = None
+    ignore: Sequence[str] = ()
 
 
 def narrow(runs: Runs, choice: Choice) -> Runs:
     """Keep the records of the callback and the run that were asked for."""
-    for field, wanted in (("name", choice.name), ("run", choice.run)):
-        if wanted is None:
-            continue
-        records = [*(stored.evaluation for stored in runs.evaluations), *runs.scores]
-        known = sorted({getattr(record, field) or "" for record in records})
-        if wanted not in known:
-            raise InputError(f"No record has the {field} {wanted!r}. There are: {listed(map(repr, known))}.")
-        runs = Runs(
-            [stored for stored in runs.evaluations if (getattr(stored.evaluation, field) or "") == wanted],
-            [record for record in runs.scores if (getattr(record, field) or "") == wanted],
-        )
+    if choice.name is not None:
+        if choice.name not in (names := sorted({record.name or "" for record in runs.records})):
+            raise InputError(f"No record has the name {choice.name!r}. There are: {listed(map(repr, names))}.")
+        runs = runs.where(lambda record: (record.name or "") == choice.name)
+    if choice.run is not None:
+        owners = {name: record.run for record in runs.records for name in (record.run, record.branch.id) if name}
+        if choice.run not in owners:
+            raise InputError(f"No record has the run {choice.run!r}. There are: {listed(map(repr, sorted(owners)))}.")
+        runs = runs.where(lambda record: record.run == owners[choice.run or ""])
     return runs
 
 
@@ -83,16 +92,20 @@ def choose(evaluations: Sequence[Stored], choice: Choice, notes: list[str]) -> l
     kept = _having(evaluations, "step", choice.step, _step) if isinstance(choice.step, int) else evaluations
     kept = _having(kept, "split", _best_split(kept) if choice.split is None else choice.split, _split)
     _check_one_callback(kept)
-    kept = _latest_validations(kept, notes)
-    _check_one_run_a_seed(kept)
+    by_seed: dict[Seed, list[Stored]] = defaultdict(list)
+    for stored in sorted(kept, key=lambda stored: stored.evaluation.made):
+        by_seed[stored.seed].append(stored)
+    groups = [_of_latest_run(by_seed[seed], notes) for seed in sorted_seeds(by_seed)]
     if choice.step == "last":
-        latest = {seed: max(steps) for seed, steps in _by_seed(kept, _step).items()}
-        kept = [stored for stored in kept if _step(stored) == latest[stored.seed]]
+        steps = [max(map(_step, group)) for group in groups]
+    elif all(group[-1].evaluation.selected for group in groups):
+        steps = [_step(group[-1]) for group in groups]
     else:
-        kept = _having(kept, "step", _latest_shared_step(kept), _step)
-    _check_alike(kept)
-    by_seed = {stored.seed: stored for stored in kept}
-    return [by_seed[seed] for seed in sorted_seeds(by_seed)]
+        steps = [_latest_shared_step([stored for group in groups for stored in group])] * len(groups)
+    pairs = zip(groups, steps, strict=True)
+    chosen = [_latest([stored for stored in group if _step(stored) == step], notes) for group, step in pairs]
+    _check_alike(chosen)
+    return chosen
 
 
 def _step(stored: Stored) -> int:
@@ -143,35 +156,50 @@ def _latest_shared_step(evaluations: Sequence[Stored]) -> int:
     return max(shared)
 
 
-def _latest_validations(evaluations: Sequence[Stored], notes: list[str]) -> list[Stored]:
-    """Keep each file's latest run on the validation split: every ``Trainer.validate`` adds a run to the file."""
-    latest = {(stored.file, stored.evaluation.training_seed): stored.evaluation.run for stored in evaluations}
-    kept = []
-    for stored in evaluations:
-        run = latest[stored.file, stored.evaluation.training_seed]
-        if stored.split != "validation" or stored.evaluation.run == run:
-            kept.append(stored)
-        else:
-            other = stored.evaluation.run
-            notes.append(f"{stored.file} holds several runs. The table shows the latest, not --run {other}.")
-    return kept
+def _of_latest_run(evaluations: Sequence[Stored], notes: list[str]) -> list[Stored]:
+    """Of one seed's evaluations, those of the run that began last. Runs that repeat a seed are never pooled."""
+    shown = max(reversed(evaluations), key=lambda stored: stored.evaluation.branch.started).evaluation.run
+    others = {
+        stored.evaluation.run: stored for stored in sorted(evaluations, key=_step) if stored.evaluation.run != shown
+    }
+    if others:
+        left_out = listed((f"--run {run} ({_summary(stored)})" for run, stored in others.items()), most=6)
+        notes.append(
+            f"Several runs have the same settings and the seed {evaluations[0].seed}, and are never pooled. The table "
+            f"shows the latest, {shown}, and not {left_out}."
+        )
+    return [stored for stored in evaluations if stored.evaluation.run == shown]
+
+
+def _latest(evaluations: Sequence[Stored], notes: list[str]) -> Stored:
+    """The latest of a run's evaluations of one step, or an earlier one that has the same episodes and more."""
+
+    def holds(whole: Stored, part: Stored) -> bool:
+        return whole.protocol == part.protocol and {*part.evaluation.episodes} <= {*whole.evaluation.episodes}
+
+    *earlier, shown = evaluations
+    for stored in reversed(earlier):
+        if holds(shown, stored):
+            continue
+        if holds(stored, shown):
+            shown = stored
+            continue
+        unlike = "; ".join(differences(shown.protocol, stored.protocol).values()) or "other episodes or results"
+        notes.append(
+            f"Step {_step(shown)} of the seed {shown.seed} was evaluated more than once. The table shows the latest, "
+            f"and not an earlier one in {stored.file} ({unlike})."
+        )
+    return shown
+
+
+def _summary(stored: Stored) -> str:
+    reference = factored_rows(stored.evaluation.episodes)[0]
+    return f"{reference.successes}/{reference.trials} at step {_step(stored)} in {stored.file.parent}"
 
 
 def _check_one_callback(evaluations: Sequence[Stored]) -> None:
     if len(names := {stored.evaluation.name or "" for stored in evaluations}) > 1:
         raise InputError(f"Several callbacks left records. Choose one with --name: {listed(map(repr, sorted(names)))}.")
-
-
-def _check_one_run_a_seed(evaluations: Sequence[Stored]) -> None:
-    first: dict[Seed, Stored] = {}
-    for stored in evaluations:
-        other = first.setdefault(stored.seed, stored)
-        if other.evaluation.run != stored.evaluation.run:
-            raise InputError(
-                f"Two runs have the training seed {stored.seed}: {other.evaluation.run} in {other.file} and "
-                f"{stored.evaluation.run} in {stored.file}. They are never pooled: give one run's folder, choose "
-                "with --run, or compare them with --against."
-            )
 
 
 def _check_alike(evaluations: Sequence[Stored]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from lightning_vla_eval.records import Episode, Evaluation
-from lightning_vla_eval.records.files import replacing
+from lightning_vla_eval.records.lines import replacing
 
 _LEAST_WIDTH = 256
 _LINE_HEIGHT, _LETTER_WIDTH = 13, 6
@@ -62,6 +62,7 @@ def _clip_folder(folder: str | os.PathLike[str], evaluation: Evaluation) -> Path
 def _clip_path(folder: str | os.PathLike[str], evaluation: Evaluation, episode: Episode) -> Path:
     # A digest, since names may hold anything. It covers the outcome, so a replay that ends otherwise gets a new file.
     identity = (evaluation.key, episode.order, episode.scene, episode.outcome, episode.steps)
-    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    weights = [part for part in (evaluation.branch.id, evaluation.checkpoint) if part]  # format 1 has neither
+    digest = hashlib.sha256(json.dumps([*identity, *weights]).encode()).hexdigest()[:12]
     label = re.sub(r"[^A-Za-z0-9_]+", "-", episode.condition)[:60]
     return _clip_folder(folder, evaluation) / f"{label}-{digest}.gif"

@@ -11,7 +11,8 @@ from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSumm
 from lightning_vla_eval.records import REFERENCE
 from lightning_vla_eval.records.types import differences
 from lightning_vla_eval.report.choice import Choice
-from lightning_vla_eval.report.loading import Source, read_sources
+from lightning_vla_eval.report.findings import findings
+from lightning_vla_eval.report.loading import Contents, Source, read_sources
 
 #: The settings that decide which scenes are played.
 _SCENES = ("suite", "split", "seed")
@@ -71,33 +72,37 @@ class Report:
         return [row for row in PUBLISHED if suites & row.rates.keys()]
 
 
-def build_report(
-    paths: Sequence[str | Path],
+def build_reports(
+    paths: Sequence[str | Path | Contents],
     against: Sequence[str | Path] = (),
     choice: Choice | None = None,
     baseline_choice: Choice | None = None,
     reference: str = REFERENCE,
-) -> Report:
-    """Read the results under ``paths`` and work out everything that they allow.
+) -> list[Report]:
+    """Read the results under ``paths``, and work out everything that they allow for each model.
 
     Raises:
         ValueError: where a file is malformed, or the results may not stand in one table.
     """
     choice = choice or Choice()
-    source, baseline, left_out = read_sources(paths, against, choice, baseline_choice or choice, reference)
-    evaluations = [stored.evaluation for stored in source.runs.evaluations]
-    reference_rows = next(iter(source.results.values()), [])
-    tasks = breakdown(reference_rows, "task")
+    sources, baseline = read_sources(paths, against, choice, baseline_choice or choice, reference)
+    return [_report(source, baseline, reference) for source in sources]
+
+
+def _report(source: Source, baseline: Source | None, reference: str) -> Report:
+    model, reference_rows = source.model, next(iter(source.results.values()), [])
+    evaluations, tasks = [stored.evaluation for stored in model.runs.evaluations], breakdown(reference_rows, "task")
     report = Report(
         source,
         summarise(source.results) if source.results else [],
         breakdown(reference_rows, "suite"),
         tasks if len(tasks) > 1 else [],
-        run_curves(source.runs.scores, evaluations, next(iter(source.results), reference)),
+        run_curves(model.runs.scores, evaluations, next(iter(source.results), reference), model.seeds),
         baseline,
         _compared(source, baseline) if baseline else [],
     )
-    report.notes.extend(dict.fromkeys([*left_out, *_cautions(report), *_comparison_cautions(report)]))
+    notes = [*findings(source), *source.notes, *_cautions(report), *_comparison_cautions(report)]
+    report.notes.extend(dict.fromkeys(notes))
     return report
 
 
@@ -122,10 +127,8 @@ def _cautions(report: Report) -> list[str]:
             "Single seed: the intervals cover new scenes for these weights only. Another training seed may differ by "
             "more, so train three or more before you publish."
         )
-    elif any(stored.evaluation.training_seed is None for stored in source.chosen):
-        notes.append("A run that recorded no training seed is taken for a seed of its own, under its id.")
     if len(set(source.steps.values())) > 1:
-        notes.append("Each seed stands at its own latest step, as was asked.")
+        notes.append("Each seed stands at a step of its own: its selected checkpoint's, or its latest.")
     if source.protocol and source.protocol.get("split") != "test":
         notes.append(
             f"These are {source.protocol.get('split')} scenes. If they chose the checkpoint, its rates are too high: "
@@ -133,7 +136,9 @@ def _cautions(report: Report) -> list[str]:
         )
     if errors := sum(seed.errors for row in report.conditions for seed in row.seeds):
         notes.append(f"The simulator broke in {errors} episodes. They count in no rate and no gap.")
-    if not source.results:
+    if source.refusal:
+        notes.append(f"This model has no table. {source.refusal}")
+    elif not source.results:
         notes.append("There are no rollouts here, so nothing says which held-out metric to trust.")
     elif report.curves and not any(curves.agreements for curves in report.curves):
         notes.append(f"Ranking the held-out metrics needs {LEAST_CHECKPOINTS} steps that have rollouts too.")
@@ -144,7 +149,11 @@ def _cautions(report: Report) -> list[str]:
 def _comparison_cautions(report: Report) -> list[str]:
     if report.baseline is None:
         return []
-    notes = []
+    notes = [
+        f"Baseline: {note}"
+        for note in (*findings(report.baseline), *report.baseline.notes)
+        if note not in report.source.notes
+    ]
     if unlike := _differences(report.source, report.baseline):
         notes.append(f"The run and the baseline differ in protocol too: {'; '.join(unlike.values())}.")
     if alone := sorted(report.source.results.keys() ^ report.baseline.results.keys()):

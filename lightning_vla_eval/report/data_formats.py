@@ -11,18 +11,22 @@ from lightning_vla_eval.analysis import SuccessCounts
 from lightning_vla_eval.analysis.curves import Curves
 from lightning_vla_eval.analysis.gaps import Contrast
 from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSummary, Part
+from lightning_vla_eval.records.files import FORMAT_VERSION
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_cell
 from lightning_vla_eval.report.loading import Source
 
-FORMAT_VERSION = 1
 _IDENTITY = ("condition", "axis", "seed")
 
 
-def as_json(report: Report) -> str:
-    """The whole report as a JSON document, with null for what is unknown."""
-    document = {
-        "format_version": FORMAT_VERSION,
+def as_json(*reports: Report) -> str:
+    """One model's report as a JSON document, or several under ``models``, with null for what is unknown."""
+    content = _document(reports[0]) if len(reports) == 1 else {"models": list(map(_document, reports))}
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n"
+
+
+def _document(report: Report) -> dict[str, Any]:
+    return {
         **_source(report.source),
         "single_seed": len(report.seeds) == 1,
         "notes": report.notes,
@@ -34,20 +38,23 @@ def as_json(report: Report) -> str:
         and {"baseline": _source(report.baseline), "conditions": [_compared(row, report) for row in report.comparison]},
         "curves": [_curves(curves) for curves in report.curves],
     }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def as_csv(report: Report) -> str:
-    """The report as CSV, with a row for each condition and seed. ``report`` reads it back as a table of counts."""
-    compared = {row.condition: _flat(_compared(row, report)) for row in report.comparison}
-    steps, rows = report.source.steps, []
-    for summary in report.conditions:
-        for index, row in enumerate(_flat(_condition(summary))):
-            row |= {"seed_step": steps.get(row["seed"]), "seeds": len(report.seeds)}
-            versus = compared[summary.condition][index] if summary.condition in compared else {}
-            rows.append(row | {f"versus_{key}": value for key, value in versus.items() if key not in _IDENTITY})
+def as_csv(*reports: Report) -> str:
+    """The reports as CSV, with a row for each model, condition and seed. ``report`` reads it back as a table of counts."""
+    rows = []
+    for report in reports:
+        compared = {row.condition: _flat(_compared(row, report)) for row in report.comparison}
+        for summary in report.conditions:
+            for index, row in enumerate(_flat(_condition(summary))):
+                row |= {"seed_step": report.source.steps.get(row["seed"]), "seeds": len(report.seeds)}
+                row |= {"model": report.source.model.name} if len(reports) > 1 else {}
+                versus = compared[summary.condition][index] if summary.condition in compared else {}
+                rows.append(row | {f"versus_{key}": value for key, value in versus.items() if key not in _IDENTITY})
     file = io.StringIO()
-    columns = dict.fromkeys([*_IDENTITY, "successes", "episodes", *(key for row in rows for key in row)])
+    columns = dict.fromkeys(
+        [*["model"] * (len(reports) > 1), *_IDENTITY, "successes", "episodes", *(key for row in rows for key in row)]
+    )
     writer = csv.DictWriter(file, list(columns), lineterminator="\n")
     writer.writeheader()
     for row in rows:
@@ -63,10 +70,11 @@ def _flat(condition: dict[str, Any]) -> list[dict[str, Any]]:
 def _source(source: Source) -> dict[str, Any]:
     evaluations = [
         {"seed": stored.seed, "file": str(stored.file)}
-        | {name: getattr(stored.evaluation, name) for name in ("run", "name", "step", "versions")}
+        | {name: getattr(stored.evaluation, name) for name in ("run", "name", "step", "checkpoint", "versions")}
+        | {"branch": stored.evaluation.branch.id}
         for stored in source.chosen
     ]
-    return {"source": source.label, "protocol": source.protocol, "evaluations": evaluations}
+    return {"source": source.label, "model": source.model.name, "protocol": source.protocol, "evaluations": evaluations}
 
 
 def _counts(row: SuccessCounts) -> dict[str, Any]:

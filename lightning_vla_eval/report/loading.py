@@ -1,17 +1,18 @@
-"""Loads one model's results, and a baseline's, from the folders and files that a user names."""
+"""Loads each model's results, and a baseline's, from the folders and files that a user names."""
 
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.analysis.success import Results, Seed, SuccessCounts, by_condition, count_successes, listed
-from lightning_vla_eval.records import AXES, REFERENCE, HeldOutScores, read_records, read_scores
+from lightning_vla_eval.records import AXES, REFERENCE, read_records, read_scores
 from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, WATCH_FILE
 from lightning_vla_eval.report.choice import Choice, Runs, Stored, choose, narrow
 from lightning_vla_eval.report.counts import name_key, read_counts
+from lightning_vla_eval.report.format_1 import migrated
+from lightning_vla_eval.report.models import Model, find_models, pick_model
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,18 @@ class Source:
     """One model's results.
 
     Attributes:
-        runs: every record that was found; ``chosen`` are those behind ``results``. A table of counts has neither.
+        label: where they come from, with the model's name where there are several.
+        model: all its records. ``chosen`` are those behind ``results``. A table of counts has neither.
+        notes: on what was left out.
+        refusal: why its records make no table. One such model does not stop a report on the others.
     """
 
     label: str
     results: Results
-    runs: Runs
+    model: Model
     chosen: list[Stored]
+    notes: list[str] = field(default_factory=list)
+    refusal: str | None = None
 
     @property
     def protocol(self) -> dict[str, Any] | None:
@@ -39,12 +45,13 @@ class Source:
 
 
 @dataclass(frozen=True)
-class _Contents:
-    """What one path holds."""
+class Contents:
+    """What one path holds: counts by model, or files of records; and notes on what could not be read."""
 
     path: Path
-    counts: list[SuccessCounts]
+    counts: dict[str, list[SuccessCounts]]
     files: list[tuple[Path, Runs]]
+    notes: list[str] = field(default_factory=list)
 
     @property
     def stored(self) -> list[Stored]:
@@ -52,64 +59,121 @@ class _Contents:
 
 
 def read_sources(
-    paths: Sequence[str | Path], against: Sequence[str | Path], choice: Choice, baseline_choice: Choice, reference: str
-) -> tuple[Source, Source | None, list[str]]:
-    """The run, its baseline, and notes on what was left out.
+    paths: Sequence[str | Path | Contents],
+    against: Sequence[str | Path],
+    choice: Choice,
+    baseline_choice: Choice,
+    reference: str,
+) -> tuple[list[Source], Source | None]:
+    """Each model that was asked for, and the baseline.
 
-    Of two paths with the same seeds from different runs, the second is the baseline.
+    Of two paths with the same seeds from different runs or forks, the second is the baseline.
     """
     if not paths:
         raise InputError("Give a run's folder, an episodes.jsonl or a table of counts.")
-    notes: list[str] = []
-    try:
-        run, baseline = _read_each(paths, notes), _read_each(against, notes)
-        if not baseline and len(run) == 2 and choice.run is None and _are_run_and_baseline(*run):
-            run, baseline = run[:1], run[1:]
-        source = _source(run, choice, reference, notes)
-        return source, _source(baseline, baseline_choice, reference, notes) if baseline else None, notes
-    except ValueError as error:
-        # What was left out is often why the rest does not fit.
-        raise InputError(" ".join([str(error), *notes[:3]])) from None
+    run, baseline = _read_each(paths), _read_each(against)
+    if (
+        not baseline
+        and len(run) == 2
+        and choice.run is None
+        and choice.model is None
+        and _are_run_and_baseline(*run, choice)
+    ):
+        run, baseline = run[:1], run[1:]
+    sources = _sources(run, choice, reference)
+    if not baseline:
+        return sources, None
+    baselines = _sources(baseline, baseline_choice, reference)
+    for side, option in ((sources, "--model"), (baselines, "--against_model")):
+        if len(side) > 1:
+            names = "; ".join(f"{number}: {each.model.name}" for number, each in enumerate(side, start=1))
+            raise InputError(f"A comparison is of two models. Choose one with {option}: {names}.")
+    return sources, baselines[0]
 
 
-def _read_each(paths: Sequence[str | Path], notes: list[str]) -> list[_Contents]:
-    distinct = {Path(path).expanduser().resolve(): Path(path).expanduser() for path in paths}
-    return [_read(path, notes) for path in distinct.values()]
+def _read_each(paths: Sequence[str | Path | Contents]) -> list[Contents]:
+    given = [Path(path).expanduser() for path in paths if not isinstance(path, Contents)]
+    return [
+        *map(_read, {path.resolve(): path for path in given}.values()),
+        *(each for each in paths if isinstance(each, Contents)),
+    ]
 
 
-def _read(path: Path, notes: list[str]) -> _Contents:
+def _read(path: Path) -> Contents:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
+    notes: list[str] = []
     if path.is_dir() or path.suffix.lower() == ".jsonl":
-        return _Contents(path, [], [(file, read_file(file, notes)) for file in record_files(path)])
-    return _Contents(path, read_counts(path, notes.append), [])
+        return Contents(path, {}, [(file, _read_file(file, notes)) for file in record_files(path)], notes)
+    return Contents(path, read_counts(path, notes.append), [], notes)
 
 
-def _are_run_and_baseline(one: _Contents, other: _Contents) -> bool:
-    """Whether two paths hold the same seeds from different runs, and so are to be compared."""
+def _read_file(file: Path, notes: list[str]) -> Runs:
+    if file.name == SCORES_FILE:
+        return Runs([], read_scores(file, replaced=True))
+    return Runs([Stored(evaluation, file) for evaluation in read_records(file, notes.append, replaced=True)], [])
+
+
+def _are_run_and_baseline(one: Contents, other: Contents, choice: Choice) -> bool:
+    """Whether two paths hold one model each, with the same seeds from different runs, and so are to be compared."""
     if one.counts and other.counts:
-        cells, other_cells = ({(row.condition, row.seed) for row in side.counts} for side in (one, other))
-        return cells == other_cells
+        cells = [{(row.condition, row.seed) for rows in side.counts.values() for row in rows} for side in (one, other)]
+        return len(one.counts) == len(other.counts) == 1 and cells[0] == cells[1]
+    if any(len(find_models(_joined([side], []), choice)) != 1 for side in (one, other)):
+        return False
     seeds, other_seeds = ({stored.evaluation.training_seed for stored in side.stored} for side in (one, other))
-    runs, other_runs = ({stored.evaluation.run for stored in side.stored} for side in (one, other))
     splits, other_splits = ({stored.split for stored in side.stored} for side in (one, other))
-    return seeds == other_seeds != {None} and runs.isdisjoint(other_runs) and not splits.isdisjoint(other_splits)
+    ours, theirs = (
+        {(each.evaluation.run, each.evaluation.branch.id): each.evaluation.branch for each in side.stored}
+        for side in (one, other)
+    )
+    # A resume continues the other path's branch, while a fork stands beside it.
+    is_continued = any(
+        (run, name) in those
+        for these, those in ((ours, theirs), (theirs, ours))
+        for (run, _), branch in these.items()
+        for name in (branch.id, *branch.ancestors)
+    )
+    return seeds == other_seeds != {None} and not is_continued and not splits.isdisjoint(other_splits)
 
 
-def _source(contents: Sequence[_Contents], choice: Choice, reference: str, notes: list[str]) -> Source:
-    label = listed((each.path for each in contents), most=4)
-    rows = [row for each in contents for row in each.counts]
-    runs = merge((file for each in contents for file in each.files), notes)
-    if rows and any(each.files for each in contents):
+def _joined(contents: Sequence[Contents], notes: list[str]) -> Runs:
+    parts = [runs for _, runs in migrated([file for each in contents for file in each.files], notes)]
+    return Runs([each for part in parts for each in part.evaluations], [each for part in parts for each in part.scores])
+
+
+def _sources(contents: Sequence[Contents], choice: Choice, reference: str) -> list[Source]:
+    label, notes = listed((each.path for each in contents), most=4), [note for each in contents for note in each.notes]
+    counts: dict[str, list[SuccessCounts]] = {}
+    for name, rows in (pair for each in contents for pair in each.counts.items()):
+        counts.setdefault(name, []).extend(rows)
+    runs = _joined(contents, notes)
+    if counts and any(each.files for each in contents):
         raise InputError("Counts and episode records are never pooled. Compare them with --against.")
-    if rows and choice != Choice():
+    if counts and replace(choice, model=None, ignore=()) != Choice():
         raise InputError(f"{label} is a table of counts, which has no step, split, name or run to choose.")
-    if not (rows or runs.evaluations or runs.scores):
-        raise InputError(f"{label} holds no whole evaluation yet.")
-    runs = narrow(runs, choice)
-    chosen = choose(runs.evaluations, choice, notes) if runs.evaluations else []
-    rows += [row for stored in chosen for row in count_successes(stored.evaluation.episodes, stored.seed)]
-    return Source(label, by_condition(rows, _reference(rows, reference)) if rows else {}, runs, chosen)
+    if not (counts or runs.records):
+        raise InputError(" ".join([f"{label} holds no whole evaluation yet.", *notes[:3]]))
+    models = [Model(name, runs, {}, []) for name in counts] or find_models(narrow(runs, choice), choice)
+    if choice.model is not None:
+        models = [models[pick_model([model.name for model in models], choice.model)]]
+    sources = [_source(label, model, counts.get(model.name, []), choice, reference, [*notes]) for model in models]
+    if all(source.refusal for source in sources):
+        # What was left out is often why the rest does not fit.
+        raise InputError(" ".join([str(sources[0].refusal), *sources[0].notes[:3]]))
+    return sources
+
+
+def _source(
+    label: str, model: Model, rows: list[SuccessCounts], choice: Choice, reference: str, notes: list[str]
+) -> Source:
+    label, notes = f"{label}: {model.name}" if model.name else label, notes + model.notes
+    try:
+        chosen = choose(model.runs.evaluations, choice, notes) if model.runs.evaluations else []
+        rows = rows or [row for stored in chosen for row in count_successes(stored.evaluation.episodes, stored.seed)]
+        return Source(label, by_condition(rows, _reference(rows, reference)) if rows else {}, model, chosen, notes)
+    except InputError as error:
+        return Source(label, {}, model, [], notes, str(error))
 
 
 def _reference(rows: Sequence[SuccessCounts], wanted: str) -> str:
@@ -137,37 +201,3 @@ def record_files(path: Path) -> list[Path]:
             "Give a run's folder, or a table of counts by its file name."
         )
     return files
-
-
-def merge(found: Iterable[tuple[Path, Runs]], notes: list[str]) -> Runs:
-    """Join the files' records. Of an evaluation made twice, as after a resume, the later folder's is kept."""
-    evaluations: dict[object, Stored] = {}
-    scores: dict[object, HeldOutScores] = {}
-    for file, runs in sorted(found, key=lambda entry: _natural_order(entry[0])):
-        for stored in runs.evaluations:
-            key: object = stored.evaluation.key, stored.split
-            earlier = evaluations.get(key)
-            if earlier and _unversioned(earlier.file) != _unversioned(file):
-                if earlier.protocol != stored.protocol:
-                    key = key, file  # another measurement, not a repeat
-                else:
-                    notes.append(f"{file} repeats evaluations of {earlier.file}, and replaces them.")
-            evaluations[key] = stored
-        scores |= {record.key: record for record in runs.scores}
-    return Runs(list(evaluations.values()), list(scores.values()))
-
-
-def _unversioned(file: Path) -> str:
-    return re.sub(r"version_\d+", "", str(file.resolve()))
-
-
-def read_file(file: Path, notes: list[str]) -> Runs:
-    """The evaluations or the held-out scores in one file of records."""
-    if file.name == SCORES_FILE:
-        return Runs([], read_scores(file))
-    return Runs([Stored(evaluation, file) for evaluation in read_records(file, notes.append)], [])
-
-
-def _natural_order(file: Path) -> list[int | str]:
-    """A sort key that puts version_10 after version_9."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(file.resolve())))]

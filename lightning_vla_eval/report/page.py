@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib import rc_context
@@ -16,6 +17,7 @@ from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.figures import gaps_figure, metrics_figure, success_bars, success_figure, warm_up_end
+from lightning_vla_eval.report.overview import overview
 from lightning_vla_eval.report.tables import agreement_table, heading, result_tables
 
 _MOST_CONDITIONS_DRAWN, _MOST_CURVES_DRAWN = 80, 12
@@ -30,8 +32,8 @@ class _Picture:
     caption: str
 
 
-def as_html(report: Report) -> str:
-    """The report as a self-contained HTML page."""
+def as_html(*reports: Report) -> str:
+    """The reports as a self-contained HTML page."""
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -40,14 +42,20 @@ def as_html(report: Report) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,  # not a macro's markup
     )
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    sections = [_section(report, _MOST_CLIP_BYTES // len(reports)) for report in reports]
+    return template.render(overview=overview(reports), sections=sections)
+
+
+def _section(report: Report, clip_bytes: int) -> dict[str, Any]:
+    """What the page shows of one model."""
     notes = list(report.notes)
     if len(report.conditions) > _MOST_CONDITIONS_DRAWN:
         notes.append(f"The figures show the first {_MOST_CONDITIONS_DRAWN} conditions; the tables show all.")
     if len(report.curves) > _MOST_CURVES_DRAWN:
         notes.append(f"Only the first {_MOST_CURVES_DRAWN} runs' curves are drawn.")
-    clips, left_out = _clips(report)
+    clips, left_out = _clips(report, clip_bytes)
     if left_out:
-        notes.append(f"{left_out} clips are left out, to keep those here under {_MOST_CLIP_BYTES // 10**6} MB.")
+        notes.append(f"{left_out} clips are left out, to keep the page's under {_MOST_CLIP_BYTES // 10**6} MB.")
     curves = [
         (
             each.label,
@@ -57,9 +65,8 @@ def as_html(report: Report) -> str:
         for index, each in enumerate(report.curves)
     ]
     pictures, tables = list(_result_pictures(report)), result_tables(report)
-    return template.render(
-        heading=heading(report), notes=notes, pictures=pictures, tables=tables, curves=curves, clips=clips
-    )
+    texts = {"name": report.source.model.name, "heading": heading(report), "notes": notes}
+    return texts | {"pictures": pictures, "tables": tables, "curves": curves, "clips": clips}
 
 
 def _result_pictures(report: Report) -> Iterator[_Picture]:
@@ -96,13 +103,13 @@ def _drawn(figure: Figure, caption: str) -> _Picture:
     return _Picture(_address("image/svg+xml", file.getvalue()), caption)
 
 
-def _clips(report: Report) -> tuple[list[_Picture], int]:
+def _clips(report: Report, most_bytes: int) -> tuple[list[_Picture], int]:
     """The clips of the evaluations in the table, by condition, and how many did not fit. Early seeds go in first."""
     found, size, left_out = [], 0, 0
     for stored in report.source.chosen:
         for episode, file in saved_clips(stored.file.parent, stored.evaluation):
             size += file.stat().st_size
-            if size > _MOST_CLIP_BYTES:
+            if size > most_bytes:
                 left_out += 1
                 continue
             caption = (

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown, printable
+from lightning_vla_eval.report.overview import overview
 from lightning_vla_eval.report.tables import Table, all_tables, heading
 
 #: Rows of text, the first being the header. The leading columns hold names, and the rest figures.
@@ -18,39 +19,66 @@ Grid = Sequence[Sequence[str]]
 _WIDEST_NAME = 26
 
 
-def print_report(report: Report, console: Console) -> None:
-    """Print the report's tables and notes, fitted to the console's width."""
-    for line in heading(report):
-        console.print(Text(printable(line)), soft_wrap=True)
-    for table in all_tables(report):
-        console.print(Text(f"\n{printable(table.title)}", "bold"))
-        for index, (grid, text_columns) in enumerate(_fitted(table, console.width)):
-            console.line(min(index, 1))
-            console.print(terminal_grid(grid, text_columns))
-        console.print(Text(printable(table.caption), "dim"))
-    for note in report.notes:
-        console.print(Text.assemble(("\nNote: ", "bold yellow"), printable(note)), soft_wrap=True)
+def print_reports(reports: Sequence[Report], console: Console) -> None:
+    """Print the reports' tables and notes, fitted to the console's width."""
+
+    def print_tables(tables: Sequence[Table]) -> None:
+        for table in tables:
+            console.print(Text(f"\n{printable(table.title)}", "bold"))
+            for index, (grid, text_columns) in enumerate(_fitted(table, console.width)):
+                console.line(min(index, 1))
+                console.print(terminal_grid(grid, text_columns))
+            console.print(Text(printable(table.caption), "dim"))
+
+    print_tables(overview(reports))
+    for report in reports:
+        if len(reports) > 1:
+            console.line()
+            console.rule()
+        for line in heading(report):
+            console.print(Text(printable(line)), soft_wrap=True)
+        print_tables(all_tables(report))
+        for note in report.notes:
+            console.print(Text.assemble(("\nNote: ", "bold yellow"), printable(note)), soft_wrap=True)
 
 
-def as_markdown(report: Report) -> str:
-    """The report's notes and tables as Markdown."""
-    blocks = ["# Evaluation report", *(f"- {escape_markdown(line)}" for line in heading(report))]
-    blocks += [f"> **Note:** {escape_markdown(note)}" for note in report.notes]
-    for table in all_tables(report):
-        grid = markdown_grid([table.header, *table.rows], table.text_columns)
-        blocks += [f"## {escape_markdown(table.title)}", grid, escape_markdown(table.caption)]
+def as_markdown(*reports: Report) -> str:
+    """The reports' notes and tables as Markdown."""
+
+    def blocks_of(tables: Sequence[Table]) -> Iterator[str]:
+        for table in tables:
+            grid = markdown_grid([table.header, *table.rows], table.text_columns)
+            yield from (f"## {escape_markdown(table.title)}", grid, escape_markdown(table.caption))
+
+    blocks = ["# Evaluation report", *blocks_of(overview(reports))]
+    for report in reports:
+        blocks += [f"# {escape_markdown(report.source.model.name)}"] if len(reports) > 1 else []
+        blocks += [f"- {escape_markdown(line)}" for line in heading(report)]
+        blocks += [*(f"> **Note:** {escape_markdown(note)}" for note in report.notes), *blocks_of(all_tables(report))]
     return "\n\n".join(blocks) + "\n"
 
 
-def as_latex(report: Report) -> str:
-    """The report's tables as LaTeX, for ``booktabs``. Its notes become comments."""
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {escape_latex(line)}" for line in heading(report))]
-    lines += [f"% Note: {escape_latex(note)}" for note in report.notes]
-    single = " Single seed." if len(report.seeds) == 1 else ""
-    for table in all_tables(report):
-        caption = escape_latex(f"{table.title}. {table.caption}{single}")
-        grid = latex_grid([table.header, *table.rows], table.text_columns)
-        lines += ["", r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{caption}}}", grid, r"\end{table*}"]
+def as_latex(*reports: Report) -> str:
+    """The reports' tables as LaTeX, for ``booktabs``. Their notes become comments."""
+
+    def lines_of(tables: Sequence[Table], before: str = "", after: str = "") -> Iterator[str]:
+        for table in tables:
+            caption = escape_latex(f"{before}{table.title}. {table.caption}{after}")
+            grid = latex_grid([table.header, *table.rows], table.text_columns)
+            yield from (
+                "",
+                r"\begin{table*}",
+                r"\centering\footnotesize",
+                rf"\caption{{{caption}}}",
+                grid,
+                r"\end{table*}",
+            )
+
+    lines = [r"% Needs \usepackage{booktabs}.", *lines_of(overview(reports))]
+    for report in reports:
+        lines += [f"% {escape_latex(line)}" for line in (*heading(report), *(f"Note: {note}" for note in report.notes))]
+        name = report.source.model.name
+        lines += lines_of(all_tables(report), name and f"{name}. ", " Single seed." if len(report.seeds) == 1 else "")
     return "\n".join(lines) + "\n"
 
 

@@ -4,18 +4,31 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_vla_eval.analysis.curves import contraction
-from lightning_vla_eval.records import Evaluation, HeldOutScores, RecordWriter
-from lightning_vla_eval.records.types import new_run_id
+from lightning_vla_eval.records import (
+    Branch,
+    Episode,
+    Evaluation,
+    HeldOutScores,
+    Origin,
+    RecordWriter,
+    read_records,
+    read_scores,
+)
+from lightning_vla_eval.records.recipes import as_recipe
+from lightning_vla_eval.records.types import Record
 from lightning_vla_eval.report import tensorboard
 from lightning_vla_eval.report.clips import episode_gif, save_clip
 
 if TYPE_CHECKING:
     from lightning_vla_eval.evaluation import Result
+    from lightning_vla_eval.sim.simulator import Video
 
 _MOST_UNWRITTEN, _LONGEST_HISTORY = 400, 200
 
@@ -38,6 +51,7 @@ class RunWriter:
         folder: the run's folder.
         training_seed: lets ``report`` match this run with others of the same seed.
         run: the run's id. To go on with a run after a resume, pass the ``run`` attribute that its writer had.
+        recipe: your settings, such as ``vars(args)``. ``report`` pools runs only where theirs are the same.
 
     Example:
         >>> with Evaluator(dataloader=held_out) as evaluator, RunWriter("runs/plain") as writer:  # doctest: +SKIP
@@ -45,10 +59,16 @@ class RunWriter:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], training_seed: int | None = None, run: str | None = None
+        self,
+        folder: str | os.PathLike[str],
+        training_seed: int | None = None,
+        run: str | None = None,
+        *,
+        recipe: Any = None,
     ) -> None:
-        self.folder, self.run = Path(folder), run or new_run_id()
-        self.training_seed = None if training_seed is None else int(training_seed)
+        self.folder, self._is_resumed = Path(folder), run is not None
+        self._origin = Origin.new(None if training_seed is None else int(training_seed), as_recipe(recipe or {}))
+        self.run = run or self._origin.run
         self._records = RecordWriter(folder)
         self._summary_writer: Any = None
         self._unwritten: deque[Evaluation | HeldOutScores] = deque(maxlen=_MOST_UNWRITTEN)
@@ -71,26 +91,35 @@ class RunWriter:
     def write(self, result: "Result", step: int) -> None:
         """Store a result and draw it at ``step``. A full disk costs a warning, and the records follow later."""
         if result.rank == 0:
+            if self._is_resumed:
+                self._origin, self._is_resumed = self._continued(int(step)), False
+            scores, evaluation = result.records(self._origin, int(step), cautions=result.cautions)
             with or_warn(f"write its records to {self.folder}"):
-                self.store(result, int(step))
+                self.store(scores, evaluation, result.videos)
             with or_warn("draw its curves"):
-                self.add_curves(result, int(step), self.folder, result.prefix)
+                self.add_curves(result, evaluation, int(step), self.folder, result.prefix)
 
-    def store(self, result: "Result", step: int) -> None:
-        """Store a result's records and clips. After an ``OSError``, the records are kept for the next call."""
-        scores, evaluation = result.records(self.run, step, self.training_seed)
+    def store(
+        self,
+        scores: HeldOutScores | None,
+        evaluation: Evaluation | None,
+        videos: Sequence[tuple[Episode, "Video"]] = (),
+    ) -> None:
+        """Store records and clips. After an ``OSError``, the records are kept for the next call."""
         self._unwritten.extend(record for record in (scores, evaluation) if record)
         if scores and self._history is not None:
             self._history.append(scores)
-            if finding := contraction([each for each in self._history if each.key[:2] == scores.key[:2]]):
+            if finding := contraction([each for each in self._history if _is_one_curve(each, scores)]):
                 self._history = None  # it is said once
                 warnings.warn(finding, stacklevel=2)
         self._flush()
         if evaluation:
-            for episode, video in result.videos:
+            for episode, video in videos:
                 save_clip(self.folder, evaluation, episode, episode_gif(episode, video.frames, video.frame_seconds))
 
-    def add_curves(self, result: "Result", step: int, folder: Path, prefix: str, bands: bool = True) -> None:
+    def add_curves(
+        self, result: "Result", evaluation: Evaluation | None, step: int, folder: Path, prefix: str, bands: bool = True
+    ) -> None:
         """Draw a result's keys under ``prefix`` and its panels, in an event file of this writer's own in ``folder``."""
         from torch.utils.tensorboard import SummaryWriter
 
@@ -103,12 +132,14 @@ class RunWriter:
         if bands and result.episodes and not self._has_bands:  # a run has one layout in all
             tensorboard.add_wilson_bands([writer], tags)
             self._has_bands = True
-        self.add_panels(result, step, [writer], prefix, step)
+        self.add_panels(result, evaluation, [writer], prefix, step)
         writer.flush()
 
-    def add_panels(self, result: "Result", step: int, writers: Sequence[Any], prefix: str, x: int) -> None:
+    def add_panels(
+        self, result: "Result", evaluation: Evaluation | None, writers: Sequence[Any], prefix: str, x: int
+    ) -> None:
         """Draw the figures and clips of a stored result in these ``SummaryWriter`` objects, at ``x`` on their axis."""
-        panels, evaluation = tensorboard.TensorBoardWriter(writers, prefix, x), result.records(self.run, step, None)[1]
+        panels = tensorboard.TensorBoardWriter(writers, prefix, x)
         for tag, chunks in result.sampled_chunks.items():
             with or_warn("plot the sampled chunks"):
                 panels.add_chunks(tag, *chunks)
@@ -118,7 +149,21 @@ class RunWriter:
             with or_warn("show the failures"):
                 panels.add_clips(self.folder, evaluation)
 
+    def _continued(self, step: int) -> Origin:
+        """A new branch of the run, which goes on from what the folder holds before ``step``."""
+        earlier: list[Record] = []
+        for read in (read_scores, partial(read_records, warn=lambda _: None)):
+            with suppress(OSError, ValueError):
+                earlier += [record for record in read(self.folder) if record.run == self.run]
+        parent = max((record.branch for record in earlier), key=attrgetter("started"), default=Branch())
+        origin = Origin(self.run, self._origin.training_seed, parent)
+        return origin.continued(step - 1, self._origin.branch.recipe or parent.recipe)
+
     def _flush(self) -> None:
         while self._unwritten:
             self._records.add(self._unwritten[0])
             self._unwritten.popleft()
+
+
+def _is_one_curve(earlier: HeldOutScores, latest: HeldOutScores) -> bool:
+    return earlier.key[:2] == latest.key[:2] and latest.branch.passed_through(earlier.branch, earlier.step)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_vla_eval.study.checkpoints import digest_of, identify, named_as_checkpoints, refuse_if_sharded
+from lightning_vla_eval.study.checkpoints import digest_of, guess, named_as_checkpoints, peek, refuse_if_sharded
 
 #: A file that is not a complete zip archive counts as fully written once it has not changed for this long.
 _SETTLED_SECONDS = 30.0
@@ -27,11 +27,15 @@ class CheckpointQueue:
         handled: the names of copies that need not be made again.
         backlog: the most copies at a time. Further checkpoints are left where they are until there is room.
         poll: seconds between two scans of ``source``.
+
+    Attributes:
+        held_back: copies that are kept, but are not given out and take no room in the backlog.
     """
 
     def __init__(self, source: Path, folder: Path, handled: Collection[str], backlog: int, poll: float) -> None:
         self._source, self._folder, self._backlog, self._poll = source, folder, backlog, poll
         self._known = {*handled, *(copy.name for copy in folder.glob("*.ckpt"))}
+        self.held_back: set[Path] = set()
         self._steps: dict[str, int] = {}
         #: The checkpoints for which there was no room.
         self._deferred: dict[str, Path] = {}
@@ -50,9 +54,9 @@ class CheckpointQueue:
     def next(self) -> Path | None:
         """The copy with the lowest step, or None. It stays in the queue until :meth:`remove` is called."""
         with self._lock:
-            if not any(self._folder.glob("*.ckpt")):
+            if not self._copies():
                 self._collect()
-            copies = self._folder.glob("*.ckpt")
+            copies = self._copies()
             return min(copies, key=lambda copy: self._order(copy.name, copy, self.origin(copy)), default=None)
 
     def origin(self, copy: Path) -> Path:
@@ -63,6 +67,9 @@ class CheckpointQueue:
         """Delete a copy that has been evaluated."""
         copy.unlink(missing_ok=True)
         copy.with_suffix(".origin").unlink(missing_ok=True)
+
+    def _copies(self) -> list[Path]:
+        return [copy for copy in self._folder.glob("*.ckpt") if copy not in self.held_back]
 
     def _keep_collecting(self) -> None:
         while not self._stop.wait(self._poll):
@@ -81,7 +88,7 @@ class CheckpointQueue:
                 "Raise --backlog, play fewer episodes, or have the Trainer keep more.",
                 stacklevel=1,
             )
-        room = max(0, self._backlog - len(list(self._folder.glob("*.ckpt"))))
+        room = max(0, self._backlog - len(self._copies()))
         complete = [name for name, file in new.items() if name in self._deferred or _is_complete(file)]
         complete.sort(key=lambda name: self._order(name, new[name], new[name]))
         self._deferred = {name: new[name] for name in complete[room:]}
@@ -123,7 +130,7 @@ class CheckpointQueue:
     def _order(self, name: str, file: Path, origin: Path) -> tuple[int, str]:
         """A sort key by step: TensorBoard drops a curve's later points when an earlier step follows them."""
         if name not in self._steps:
-            self._steps[name] = identify(file, origin).step
+            self._steps[name] = guess(peek(file), origin.resolve())[1]
         return self._steps[name], name
 
 

@@ -1,50 +1,59 @@
-"""Finds saved checkpoints, and says which run and step each belongs to."""
+"""Finds saved checkpoints, and says which run, branch and step each belongs to."""
 
 import hashlib
+import json
 import os
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.policy.batches import leaves
-from lightning_vla_eval.policy.checkpoints import load_checkpoint
+from lightning_vla_eval.policy.checkpoints import ORIGIN, callback_state, load_checkpoint, origin_of
+from lightning_vla_eval.policy.unpickling import holds_placeholder
+from lightning_vla_eval.records import Branch, Origin
 from lightning_vla_eval.records.files import WATCH_FILE
+from lightning_vla_eval.records.recipes import PARTIAL, as_recipe
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 
 _STEP = re.compile(r"(?:step|iter|checkpoint|ckpt)[=_-]?(\d+)|(?<=/)(\d{3,})(?=/|\.\w+$|$)")
 _SEED = re.compile(r"seed[=_-]?(\d+)")
 #: What else differs between the names of one run's checkpoints.
-_PROGRESS = re.compile(r"epoch[=_-]?\d+|\w+=-?\d+\.\d+|\blast\b")
+_PROGRESS = re.compile(r"epoch[=_-]?\d+|\w+=-?\d+\.\d+|(?<![a-z])(last|latest|best|final)(?![a-z])")
+#: The parts of a Lightning checkpoint that an evaluation does not load, and which may therefore hold objects.
+_UNUSED = ("hyper_parameters", "hparams_type", "callbacks", "optimizer_states", "lr_schedulers")
 
 
-class UnreadableCheckpoint(InputError):
+class UnusableCheckpoint(InputError):
+    """A file that cannot be scored, which says nothing against the others."""
+
+
+class UnreadableCheckpoint(UnusableCheckpoint):
     """A file that is damaged, or is no Lightning checkpoint of plain weights."""
 
 
-class Identity(NamedTuple):
-    """What a checkpoint says of itself. The fields are those of :class:`Checkpoint`."""
-
-    run: str
-    step: int
-    training_seed: int | None
-    has_run_id: bool
-    logged_scores: dict[str, float]
+class ChangedCheckpoint(UnusableCheckpoint):
+    """A file that was overwritten or deleted after it was identified."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One set of weights on disk. ``run``, ``step`` and ``training_seed`` are as in ``Evaluation``.
+    """One set of weights on disk. ``run``, ``step``, ``training_seed`` and ``branch`` are as in ``Evaluation``.
 
     Attributes:
         digest: of the file, or of the files in the folder.
-        has_run_id: whether the callback recorded the run in it.
-        logged_scores: the held-out scores that the callback recorded in it for this step.
+        has_run_id: whether its run is recorded in it. Otherwise that is told from its path.
+        logged: the ``scores``, their ``protocol`` and the ``cautions`` that the callback put in it for this step.
+        folders: where its run's config and records may be, the likeliest first.
+        curve_step: its place on training's curves, which with several optimizers is not ``step``.
+        is_named: whether the user gave its own path, and not a folder above it.
+        status: the sizes and times of its files when they were read.
     """
 
     path: Path
@@ -52,47 +61,144 @@ class Checkpoint:
     run: str
     step: int
     training_seed: int | None
+    branch: Branch = field(default_factory=Branch, compare=False, repr=False)
     has_run_id: bool = field(default=False, compare=False)
-    logged_scores: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
+    logged: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    folders: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+    curve_step: int = field(default=0, compare=False, repr=False)
+    is_named: bool = field(default=True, compare=False, repr=False)
+    status: object = field(default=None, compare=False, repr=False)
+
+    @property
+    def origin(self) -> Origin:
+        """Its run and branch."""
+        return Origin(self.run, self.training_seed, self.branch)
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that no longer holds the bytes that were identified."""
+        try:
+            if _status(self.path) != self.status and digest_of(_bytes(self.path)) != self.digest:
+                raise ChangedCheckpoint(f"{self.path} has been overwritten since it held step {self.step}.")
+        except FileNotFoundError:
+            raise ChangedCheckpoint(f"{self.path} has been deleted.") from None
 
 
 def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, any_format: bool) -> list[Checkpoint]:
     """The checkpoints at these paths, by run and step. Copies of one, such as ``last.ckpt``, count once.
 
     Args:
-        name: of the callback whose run id is taken, where a checkpoint holds several.
+        name: of the callback whose records are taken, where a checkpoint holds several.
         any_format: the user loads them, so a file need not be Lightning's and a folder may be one checkpoint.
     """
-    files = dict.fromkeys(file for path in paths for file in _files(Path(path).expanduser(), any_format))
-    if not files:
-        raise InputError("Give at least one checkpoint, or a folder that holds some.")
-    found: dict[tuple[str, int], Checkpoint] = {}
-    for file in files:
-        checkpoint = _describe(file, name, any_format)
-        first = found.setdefault((checkpoint.run, checkpoint.step), checkpoint)
-        if first.digest != checkpoint.digest and not _have_equal_weights(first.path, file):
-            raise InputError(
-                f"{first.path} and {file} both stand for step {first.step} of one run, but hold different weights. "
-                "Give one of them at a time."
-            )
-    return sorted(found.values(), key=lambda each: (each.training_seed or 0, each.run, each.step))
+    given = [Path(path).expanduser() for path in paths]
+    found: dict[tuple[str, int], list[Checkpoint]] = {}
+    unusable = []
+    for file in dict.fromkeys(file for path in given for file in _files(path, any_format)):
+        try:
+            checkpoint = replace(identify(file, name, any_format), is_named=file in given)
+        except UnusableCheckpoint as error:
+            if file in given:
+                raise
+            unusable.append(error)
+        else:
+            found.setdefault((checkpoint.run, checkpoint.step), []).append(checkpoint)
+    if not found:
+        raise unusable[0] if unusable else InputError("Give at least one checkpoint, or a folder that holds some.")
+    for cause in unusable:
+        pass_over(cause)
+    distinct = [checkpoint for group in found.values() for checkpoint in _without_copies(group)]
+    return sorted(distinct, key=lambda each: (each.training_seed or 0, each.run, each.step, each.branch.started))
 
 
-def read_checkpoint(path: Path, lazy: bool = False) -> dict[str, Any]:
-    """A Lightning checkpoint's contents."""
+def pass_over(error: object) -> None:
+    """Warn that a checkpoint gets no score."""
+    warnings.warn(f"{str(error).rstrip('.')}. It is passed over.", stacklevel=2)
+
+
+def identify(path: Path, name: str | None = None, any_format: bool = True, saved_at: Path | None = None) -> Checkpoint:
+    """What a checkpoint records of itself. For the rest, the path that it was first saved at stands in."""
+    if path.name == BEST_NAME and path.with_name(WATCH_FILE).exists() and (best := WatchState.read(path.parent).best):
+        saved_at = path.parent / best["origin"]
+    saved_at = (saved_at or path).resolve()
+    for _ in range(3):  # a running job may be writing it
+        try:
+            status, contents, digest = _status(path), peek(path, any_format), digest_of(_bytes(path))
+            if status == _status(path):
+                break
+        except FileNotFoundError:
+            raise ChangedCheckpoint(f"{path} has been deleted.") from None
+    else:
+        raise ChangedCheckpoint(f"{path} is overwritten faster than it can be read.")
+    recorded, (guessed, step) = origin_of(contents, name), guess(contents, saved_at)
+    origin = recorded or replace(guessed, branch=replace(guessed.branch, started=path.stat().st_mtime))
+    logged, way = callback_state(contents, name).get("logged", {}), contents.get(ORIGIN, {}).get("folder")
+    return Checkpoint(
+        path,
+        digest,
+        origin.run,
+        step,
+        origin.training_seed,
+        origin.branch if origin.branch.id else Branch(recipe=guessed.branch.recipe),
+        has_run_id=bool(recorded),
+        logged=logged if logged.get("step") == step else {},
+        folders=(*([(saved_at.parent / way).resolve()] if way else []), *saved_at.parents[:2]),
+        curve_step=_batches_trained(contents) or step,
+        status=status,
+    )
+
+
+def guess(contents: dict[str, Any], saved_at: Path) -> tuple[Origin, int]:
+    """A checkpoint's step, and its origin as far as its hyperparameters and its path show it."""
+    # The end of the path alone: further up, a number is a job's or a date.
+    *above, _ = parts = saved_at.parts
+    head, tail = "/".join(above[:-2]), "/".join(["", *parts[-3:]])
+    # A bare number may as well be a seed.
+    steps = [each for each in _STEP.finditer(tail) if each[1] or contents.get("global_step") in (None, int(each[2]))]
+    if step := steps[-1] if steps else None:
+        tail = tail[: step.start()] + tail[step.end() :]
+    folder, _, file_name = tail.rpartition("/")
+    # Paths that differ in nothing but their progress are one run.
+    stem = f"{folder}/{re.sub(r'[_.-]', '', _PROGRESS.sub('', file_name))}"
+    settings = {"model": contents.get("hyper_parameters", {}), "data": contents.get("datamodule_hyper_parameters", {})}
+    recipe = as_recipe(settings) | {PARTIAL: True}
+    if "pytorch-lightning_version" in contents:
+        recipe["weights"] = sum(each.numel() for _, each in leaves(contents["state_dict"]) if torch.is_tensor(each))
+    else:  # nothing shows that two such files are seeds of one model, unless their paths say so
+        recipe["path"] = re.sub("/+", "/", _SEED.sub("seed", f"{folder}/{_PROGRESS.sub('', file_name)}")).strip("/")
+    seeds, branch = _SEED.findall(tail), Branch(digest_of([json.dumps(recipe).encode()]), recipe=recipe)
+    origin = Origin(digest_of([f"{head}{stem}".encode()]), int(seeds[-1]) if seeds else None, branch)
+    return origin, contents.get("global_step", int(step[1] or step[2]) if step else 0)
+
+
+def read_checkpoint(path: Path, lazy: bool = False, any_objects: bool = False) -> dict[str, Any]:
+    """A Lightning checkpoint's contents. Unless ``any_objects``, it may hold objects only where they are not needed."""
+    advice = "load it with a function of your own: --load my_module.load"
     try:
         contents = load_checkpoint(path, lazy)
     except Exception as error:
-        cause = re.search(r"Unsupported global: GLOBAL \S+", str(error))
         raise UnreadableCheckpoint(
-            f"{path} cannot be read as a checkpoint of plain weights ({cause[0] if cause else type(error).__name__}). "
-            "If it is whole and you trust it, load it with a function of your own: --load my_module.load"
+            f"{path} cannot be read as a checkpoint ({type(error).__name__}). If it is whole and you trust it, {advice}"
         ) from None
-    if not isinstance(contents, dict) or "state_dict" not in contents:
+    if not isinstance(contents, dict) or not (any_objects or "state_dict" in contents):
         raise UnreadableCheckpoint(
-            f"{path} is no Lightning checkpoint: it has no state_dict. Give --load my_module.load"
+            f"{path} is no Lightning checkpoint, as it has no state_dict. If it is one of yours, {advice}"
         )
+    for key, value in () if any_objects else contents.items():
+        if not str(key).endswith(_UNUSED) and holds_placeholder(value):
+            raise UnreadableCheckpoint(
+                f"{path} cannot be read without running code from it: {key!r} holds an object. If you trust it, {advice}"
+            )
     return contents
+
+
+def peek(path: Path, any_format: bool = True) -> dict[str, Any]:
+    """A checkpoint's contents, with its tensors left on the disk. Empty for a file that ``torch.save`` did not write."""
+    try:
+        return read_checkpoint(path, lazy=True, any_objects=any_format)
+    except UnreadableCheckpoint:
+        if any_format:
+            return {}
+        raise
 
 
 def named_as_checkpoints(top: Path, with_best: bool = False) -> Iterator[Path]:
@@ -107,7 +213,11 @@ def named_as_checkpoints(top: Path, with_best: bool = False) -> Iterator[Path]:
 def weights_digest(path: Path) -> str | None:
     """Of a Lightning checkpoint's ``state_dict`` alone. None for any other file."""
     state = peek(path).get("state_dict")
-    return None if state is None else digest_of(_tensor_bytes(each) for pair in leaves(state) for each in pair)
+    return (
+        None
+        if state is None or holds_placeholder(state)
+        else digest_of(_tensor_bytes(each) for pair in leaves(state) for each in pair)
+    )
 
 
 def refuse_if_cut_short(path: Path) -> None:
@@ -145,69 +255,38 @@ def _files(path: Path, any_format: bool) -> list[Path]:
     return inside or [path]
 
 
-def _describe(path: Path, name: str | None, any_format: bool) -> Checkpoint:
-    is_best = path.name == BEST_NAME and path.with_name(WATCH_FILE).exists()
-    best = WatchState.read(path.parent).best if is_best else None
-    origin = path.parent / best["origin"] if best else path
-    return Checkpoint(path, digest_of(_bytes(path)), *identify(path, origin, name, any_format))
+def _without_copies(group: list[Checkpoint]) -> list[Checkpoint]:
+    """One of each set of weights among the checkpoints of a run's step: a full one, where there is one."""
+    if len(files := {each.digest: each for each in reversed(group)}) == 1:
+        return group[:1]
+    kept: dict[str, Checkpoint] = {}
+    for each in sorted(reversed(files.values()), key=lambda each: "optimizer_states" not in peek(each.path)):
+        kept.setdefault(weights_digest(each.path) or each.digest, each)
+    return list(kept.values())
 
 
-def identify(path: Path, origin: Path, name: str | None = None, any_format: bool = True) -> Identity:
-    """What the contents say of a checkpoint, or else the path that it was first saved at."""
-    contents = peek(path, any_format)
-    # The end of the path alone: further up, a number is a job's or a date.
-    *above, _ = parts = origin.resolve().parts
-    head, tail = "/".join(above[:-2]), "/".join(["", *parts[-3:]])
-    # A bare number may as well be a seed.
-    steps = [each for each in _STEP.finditer(tail) if each[1] or contents.get("global_step") in (None, int(each[2]))]
-    step = steps[-1] if steps else None
-    if step:
-        tail = tail[: step.start()] + tail[step.end() :]
-    folder, _, file_name = tail.rpartition("/")
-    # Only for what the callback did not record: paths that differ in nothing but their progress are one run.
-    run = digest_of([f"{head}{folder}/{re.sub(r'[_.-]', '', _PROGRESS.sub('', file_name))}".encode()])
-    seeds = _SEED.findall(tail)
-    state = callback_state(contents, name)
-    logged = state.get("logged", {})
-    return Identity(
-        state.get("run", run),
-        contents.get("global_step", int(step[1] or step[2]) if step else 0),
-        state.get("training_seed", int(seeds[-1]) if seeds else None),
-        has_run_id=bool(state),
-        logged_scores=logged.get("scores", {}) if logged.get("step") == contents.get("global_step") else {},
-    )
+def _batches_trained(contents: dict[str, Any]) -> int | None:
+    """Under manual optimization, Lightning's curves count batches, while ``global_step`` counts each optimizer's."""
+    loop = contents.get("loops", {}).get("fit_loop", {})
+    is_manual = loop.get("epoch_loop.manual_optimization.optim_step_progress", {}).get("total", {}).get("completed")
+    return loop["epoch_loop.batch_progress"]["total"]["processed"] if is_manual else None
 
 
-def peek(path: Path, any_format: bool = True) -> dict[str, Any]:
-    """A Lightning checkpoint's contents, with its tensors left on the disk. Empty for a file of another format."""
-    try:
-        return read_checkpoint(path, lazy=True)
-    except UnreadableCheckpoint:
-        if any_format:
-            return {}
-        raise
+def _all_files(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
 
 
-def callback_state(contents: dict[str, Any], name: str | None) -> dict[str, Any]:
-    """What the callback with this name stored in a checkpoint, or else any other of ours."""
-    states = {
-        str(key): state
-        for key, state in contents.get("callbacks", {}).items()
-        if isinstance(state, dict) and {"run", "training_seed"} <= state.keys()
-    }
-    named = [state for key, state in states.items() if key.endswith(repr({"name": name}))]
-    return next(iter([*named, *states.values()]), {})
+def _status(path: Path) -> object:
+    return [
+        (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, _all_files(path))
+    ]
 
 
 def _bytes(path: Path) -> Iterator[bytes]:
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+    for file in _all_files(path):
         with file.open("rb") as stream:
             while chunk := stream.read(1 << 20):
                 yield chunk
-
-
-def _have_equal_weights(one: Path, other: Path) -> bool:
-    return (digest := weights_digest(one)) is not None and digest == weights_digest(other)
 
 
 def _tensor_bytes(value: Any) -> Any:

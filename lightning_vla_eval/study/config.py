@@ -28,6 +28,7 @@ class CallbackSettings(Protocol):
 
     policy: Callable[[Any], Any] | None
     name: str | None
+    action_scale: Any
 
     def make_evaluator(self, **changes: Any) -> Evaluator: ...
 
@@ -42,6 +43,7 @@ class CallbackSummary(NamedTuple):
 class _DefaultSettings:
     policy: Callable[[Any], Any] | None = None
     name: str | None = None
+    action_scale: Any = "auto"
     make_evaluator: Any = staticmethod(Evaluator)
 
 
@@ -87,18 +89,6 @@ class Config:
         """What planning needs of the callback. Building one also builds its suite and any loader that it names."""
         evaluator = self.build_callback().make_evaluator()
         return CallbackSummary(evaluator.rollouts, evaluator.empty_result)
-
-
-def saved_config(path: Path) -> Path:
-    """The ``config.yaml`` that a run saved, from its folder or one of its checkpoints."""
-    for folder in [path] if path.is_dir() else path.resolve().parents[:2]:
-        if (folder / "config.yaml").is_file():
-            return folder / "config.yaml"
-    place = f"in {path}" if path.is_dir() else f"beside {path}, or in the folder above"
-    raise InputError(
-        f"There is no config.yaml {place}. Name the model with --config FILE, "
-        "or a function that loads it with --load my_module.load"
-    )
 
 
 def read_config(file: Path, name: str | None) -> Config:

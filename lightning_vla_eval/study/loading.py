@@ -21,14 +21,18 @@ from unittest.mock import patch
 import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.accelerators import AcceleratorRegistry
 
-from lightning_vla_eval._arguments import InputError, lightning_namespace
+from lightning_vla_eval._arguments import InputError, check_choice, lightning_namespace
 from lightning_vla_eval.evaluation import Evaluator, RolloutRunner
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, no_progress, progress_bar, seed_rng
-from lightning_vla_eval.evaluation.trainer import NoBatches, module_policy, overrides
+from lightning_vla_eval.evaluation.trainer import NoBatches, is_automatic, module_policy, overrides
+from lightning_vla_eval.policy.checkpoints import callback_state
 from lightning_vla_eval.policy.protocol import Policy, networks_of
-from lightning_vla_eval.study.checkpoints import Checkpoint, callback_state, peek, read_checkpoint
+from lightning_vla_eval.records.types import as_stored
+from lightning_vla_eval.study.checkpoints import Checkpoint, peek, read_checkpoint
 from lightning_vla_eval.study.plan import Plan
+from lightning_vla_eval.study.restoring import check_loaded, restore
 
 T = TypeVar("T")
 Work = Callable[[Evaluator, Policy, InferenceContext], T]
@@ -59,7 +63,12 @@ class CheckpointLoader:
         config = plan.configs[checkpoint]
         # In LightningCLI's order, so that a random split holds out what it held out in training.
         seed_rng(seed := next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0))
-        module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
+        checkpoint.check_unchanged()
+        try:
+            contents = peek(checkpoint.path) if plan.load else read_checkpoint(checkpoint.path)
+            module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
+        finally:  # a write in between is also the cause of any error here
+            checkpoint.check_unchanged()
         data, callback = config.data and config.data.build(), config.build_callback()
         limit = config.trainer.get("limit_val_batches")
         changes = {"max_batches": limit if isinstance(limit, int) else None, "distributed": plan.team}
@@ -67,8 +76,12 @@ class CheckpointLoader:
         fresh = callback.make_evaluator(**changes)
         evaluator = self._evaluators.setdefault(json.dumps([plan.settings(checkpoint), seed]), fresh)
         evaluator.runner, evaluator.dataloader = self._runner, fresh.dataloader
+        evaluator.action_scale, evaluator.scales, evaluator.cautions = fresh.action_scale, {}, {}
+        _use_scale_of_run(evaluator, callback_state(contents, plan.name), plan, callback.action_scale)
         try:
-            return _Validation(plan, checkpoint, evaluator, callback.policy, work).run(module, data)
+            validation = _Validation(plan, checkpoint, contents, evaluator, callback.policy, work)
+            del contents  # so that its weights are freed once they are loaded
+            return validation.run(module, data)
         finally:
             evaluator.forget_data()
 
@@ -77,10 +90,16 @@ class _Validation(Callback, _OtherCallback):
     """One ``Trainer.validate`` without batches, in which the module starts as it does in ``fit``."""
 
     def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator, make_policy: Any, work: Work[Any]
+        self,
+        plan: Plan,
+        checkpoint: Checkpoint,
+        contents: dict[str, Any],
+        evaluator: Evaluator,
+        make_policy: Any,
+        work: Work[Any],
     ) -> None:
         self._plan, self._checkpoint, self._evaluator = plan, checkpoint, evaluator
-        self._make_policy, self._work = make_policy, work
+        self._contents, self._make_policy, self._work = contents, make_policy, work
         self._handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         self._until_validation, self._until_done = ExitStack(), ExitStack()
         self._results: list[Any] = []
@@ -141,10 +160,13 @@ class _Validation(Callback, _OtherCallback):
     def _restore(self, setup_strategy: Callable[[Any], None], trainer: Any) -> None:
         """Once the module is on its device: start it as ``fit`` does, and then load what training made of it."""
         setup_strategy(trainer)
-        module, evaluator, path = trainer.lightning_module, self._evaluator, self._checkpoint.path
+        module, evaluator = trainer.lightning_module, self._evaluator
         source = module if trainer.datamodule is None else trainer.datamodule
         evaluator.training_dataloader = _start_as_in_fit(trainer, source, with_hooks=not self._plan.load)
-        contents = peek(path) if self._plan.load else _load(trainer, self._checkpoint)
+        contents, self._contents = self._contents, {}
+        data, load = trainer.datamodule, self._plan.load
+        for caution in check_loaded(module, contents) if load else restore(module, data, self._checkpoint, contents):
+            evaluator.warn_once(caution, caution)
         self._no_progress = trainer.fit_loop.state_dict()
         progress = contents.get("loops", {}).get("fit_loop", self._no_progress)
         # Unless it reloads them, training has the loaders of its first epoch.
@@ -153,7 +175,7 @@ class _Validation(Callback, _OtherCallback):
             if evaluator.dataloader is None and overrides(source, "val_dataloader"):
                 evaluator.dataloader = source.val_dataloader()
             if leak := callback_state(contents, self._plan.name).get("leak"):
-                evaluator.warn_once("leak", f"When {path} was trained: {leak}")
+                evaluator.warn_once("leak", leak)
         trainer.fit_loop.load_state_dict(progress)  # a policy may depend on global_step or current_epoch
         self._until_validation.enter_context(patch.object(source, "val_dataloader", _no_batches))
         self._until_validation.enter_context(warnings.catch_warnings())
@@ -173,6 +195,18 @@ class _PolicyModule(LightningModule):
         self.networks, self.configure_eval_policy = torch.nn.ModuleList(networks_of(policy)), lambda: policy
 
 
+def _use_scale_of_run(evaluator: Evaluator, state: dict[str, Any], plan: Plan, given: object) -> None:
+    """Score in the scale that the run began with, unless a config that the user has named gives another."""
+    if (
+        is_automatic(given)
+        or not (plan.config and plan.config.is_file())
+        or as_stored(given) == state.get("action_scale")
+    ):
+        evaluator.scales = dict(state.get("scales", {}))
+    if is_automatic(given) and (plan.keeps_units or (state and "branch" not in state)):
+        evaluator.action_scale = None  # the default of format 1
+
+
 def _as_module(loaded: Any) -> Any:
     if hasattr(loaded, "on_validation_start"):  # from either of Lightning's namespaces
         return getattr(loaded, "_orig_mod", loaded)  # torch.compile's wrapper does not pass patches on
@@ -188,6 +222,7 @@ def _make_trainer(module: Any, plan: Plan, checkpoint: Checkpoint, callback: Cal
     if plan.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() and plan.team.size > 1:
         devices = [plan.team.local_rank % torch.cuda.device_count()]  # SLURM may show each task its own GPU alone
         torch.cuda.set_device(devices[0])
+    check_choice("accelerator", plan.accelerator, ["auto", "gpu", *AcceleratorRegistry.available_accelerators()])
     config, logger = plan.configs[checkpoint], import_module(f"{namespace}.loggers.logger").DummyLogger
     return import_module(namespace).Trainer(
         **{"max_epochs": -1} | config.schedule,  # estimated_stepping_batches needs it, and only `fit` sets it
@@ -232,26 +267,6 @@ def _start_as_in_fit(trainer: Any, source: Any, with_hooks: bool) -> Any:
     if with_hooks:
         call("on_train_start")
     return loader
-
-
-def _load(trainer: Any, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Load a checkpoint into the module and the data module, and return its contents."""
-    module, data, contents = trainer.lightning_module, trainer.datamodule, read_checkpoint(checkpoint.path)
-    module.on_load_checkpoint(contents)
-    try:
-        module.load_state_dict(contents["state_dict"], strict=module.strict_loading)
-    except RuntimeError as error:
-        raise InputError(f"{checkpoint.path} does not fit the config's model. {error}") from None
-    if data is not None and type(data).__qualname__ in contents:
-        data.load_state_dict(contents[type(data).__qualname__])
-    for key, value in contents.get("hyper_parameters", {}).items():
-        if not key.startswith("_") and isinstance(value, str | int | float) and module.hparams.get(key, value) != value:
-            warnings.warn(
-                f"Run {checkpoint.run} was trained with {key}={value!r}, but is scored with the config's "
-                f"{module.hparams[key]!r}.",
-                stacklevel=2,
-            )
-    return contents
 
 
 def _for_fit(hook: Callable[[str], None], stage: str) -> None:

@@ -7,16 +7,19 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.evaluation import DistributedContext, Rollouts
+from lightning_vla_eval.records.configs import find_config
+from lightning_vla_eval.records.files import RUNS_FOLDER
+from lightning_vla_eval.records.recipes import PARTIAL, as_recipe
 from lightning_vla_eval.records.types import as_stored, differences, library_versions
 from lightning_vla_eval.sim import Suite
-from lightning_vla_eval.study.checkpoints import Checkpoint, digest_of, find_checkpoints
-from lightning_vla_eval.study.config import Config, read_config, saved_config
+from lightning_vla_eval.study.checkpoints import Checkpoint, digest_of, find_checkpoints, identify
+from lightning_vla_eval.study.config import Config, read_config
 
 #: From a checkpoint's path to a LightningModule, or to a Policy.
 Load = Callable[[Path], Any]
@@ -33,6 +36,8 @@ class Plan:
         rollouts: None leaves them out.
         max_examples: None follows each config's callback.
         team: the processes that share the work. Each must make the same calls.
+        config: the file or the folder that the user gave for the configs.
+        keeps_units: whether the default ``action_scale`` is the data's units, as for a watcher that began in format 1.
     """
 
     configs: dict[Checkpoint, Config]
@@ -42,6 +47,8 @@ class Plan:
     max_examples: int | None = None
     accelerator: str = "auto"
     team: DistributedContext = field(default_factory=DistributedContext)
+    config: Path | None = None
+    keeps_units: bool = False
 
     def playing(self, **changes: Any) -> "Plan":
         """With these fields of the rollouts changed. None leaves a field as it is."""
@@ -51,8 +58,10 @@ class Plan:
     def narrowed(self, episodes: int | None, max_examples: int | None, **changes: Any) -> "Plan":
         """With a command's options, as in :meth:`playing`. 0 ``episodes`` leave the rollouts out."""
         check_count("max_examples", max_examples or 0, minimum=0)
-        plan = replace(self, max_examples=max_examples, rollouts=None if episodes == 0 else self.rollouts)
-        return plan.playing(episodes=episodes or None, **changes | ({} if plan.rollouts else {"workers": None}))
+        if episodes == 0:
+            return replace(self, max_examples=max_examples, rollouts=None)
+        plan = replace(self, max_examples=max_examples)
+        return plan.playing(episodes=episodes, **changes | ({} if plan.rollouts else {"workers": None, "split": None}))
 
     def as_in_training(self) -> "Plan":
         """With the split, episodes and conditions that the config's callback plays, or else on the validation split."""
@@ -69,7 +78,10 @@ class Plan:
             return
         first, *others = self.team.gather(
             lambda: (
-                {f"run {each.run}, step {each.step}": self.identity(each) for each in self.configs}
+                {
+                    f"run {each.run}, step {each.step}, {index}": self.identity(each)
+                    for index, each in enumerate(self.configs)
+                }
                 | {"episodes": self.rollouts and self.rollouts.episode_count}
             )
         )
@@ -102,19 +114,24 @@ class Plan:
         return as_stored(parts | {"max_examples": self.max_examples} | _settings_of(self.rollouts))
 
     def identity(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """All that is known to decide a checkpoint's results, but for the number of episodes, as JSON values."""
-        settings = self.settings(checkpoint)
-        options = settings["callback"]
-        code = [self.load, *(settings[part].get("class_path") for part in ("model", "data"))]
-        code += [options.get("policy"), options.get("unpack"), *options.get("metrics", {}).values()]
-        sources = {"code": [_source(each) for each in code if each], "versions": library_versions()}
-        identity = {"the checkpoint's digest": checkpoint.digest} | settings | sources | _identity_of(self.rollouts)
-        return {key: value for key, value in identity.items() if key != "episodes"}
+        """The settings that decide a checkpoint's episodes, but for their number, as JSON values."""
+        own = {
+            "the checkpoint's digest": checkpoint.digest,
+            "load": _described(self.load),
+            "versions": library_versions(),
+        }
+        identity = own | self.settings(checkpoint) | _identity_of(self.rollouts)
+        return {key: value for key, value in identity.items() if key not in ("episodes", "max_examples")}
 
     def default_folder(self, command: str) -> Path:
         """The same for the same work, so that a repeated command goes on and any other starts afresh."""
         identities = json.dumps([self.identity(checkpoint) for checkpoint in self.configs])
         return Path("runs") / command / digest_of([identities.encode()])
+
+    def reread(self, checkpoint: Checkpoint) -> "Plan":
+        """A plan for what a checkpoint's path holds now."""
+        now = replace(identify(checkpoint.path, self.name, self.load is not None), is_named=checkpoint.is_named)
+        return replace(self, configs=_configs([now], self.config, self.load, self.name))
 
 
 def make_plan(
@@ -131,7 +148,8 @@ def make_plan(
 
     Args:
         checkpoints: files, or folders that hold ``.ckpt`` files at any depth.
-        config: as for ``fit``. By default each run's own ``config.yaml``, or none where ``load`` is given.
+        config: as for ``fit``, or the run's folder that holds it. By default the one that ``fit`` saved with each
+            checkpoint, or none where ``load`` is given.
         load: builds the LightningModule or the Policy from a path, in place of the config's model. A string
             is its import path.
         suite: in place of the one in the config's callback.
@@ -146,16 +164,8 @@ def make_plan(
         >>> plan = make_plan(["lightning_logs/version_0"]).playing(episodes=100)  # doctest: +SKIP
     """
     load = _imported(load) if isinstance(load, str) else load
-    read = cache(lambda file: read_config(file.expanduser(), name))
-    configs = {}
-    for checkpoint in find_checkpoints(checkpoints, name, any_format=load is not None):
-        file = Path(config) if config else None if load else saved_config(checkpoint.path)
-        own = read(file) if file else Config()
-        if own.model is None and load is None:
-            raise InputError(f"{file} names no model. Give it a model with a class_path, or give --load.")
-        if config is None and checkpoint.training_seed is None:
-            checkpoint = replace(checkpoint, training_seed=own.seed)
-        configs[checkpoint] = own
+    given = None if config is None else Path(config).expanduser()
+    configs = _configs(find_checkpoints(checkpoints, name, any_format=load is not None), given, load, name)
     first_users = {id(own): checkpoint for checkpoint, own in reversed(configs.items())}
     (first, summary), *others = ((each, configs[each].summary) for each in first_users.values())
     rollouts = _test_rollouts(summary.rollouts, suite)
@@ -166,7 +176,37 @@ def make_plan(
                 f"{'; '.join(unlike.values())}. Evaluate them apart, or give one --config for both."
             )
     name = summary.empty_result.name
-    return Plan(configs, rollouts, name, load, accelerator=accelerator, team=team or DistributedContext())
+    return Plan(configs, rollouts, name, load, accelerator=accelerator, team=team or DistributedContext(), config=given)
+
+
+def _configs(
+    checkpoints: list[Checkpoint], given: Path | None, load: Load | None, name: str | None
+) -> dict[Checkpoint, Config]:
+    """Each checkpoint's config. A run's own also supplies the seed and the recipe that the checkpoint lacks."""
+    read, configs = cache(lambda file: read_config(file, name)), {}
+    for checkpoint in checkpoints:
+        if given.is_dir() if given else not load:
+            folders = [given, *given.glob(f"{RUNS_FOLDER}/*")] if given else checkpoint.folders
+            own = read(find_config(folders, checkpoint.branch.id if checkpoint.has_run_id else None, checkpoint.path))
+            checkpoint = _completed(checkpoint, own)
+        else:
+            own = read(given) if given else Config()
+        if own.model is None and load is None:
+            raise InputError(f"{own.file} names no model. Give it a model with a class_path, or give --load.")
+        configs[checkpoint] = own
+    return configs
+
+
+def _completed(checkpoint: Checkpoint, own: Config) -> Checkpoint:
+    seed, recipe = own.seed if checkpoint.training_seed is None else checkpoint.training_seed, checkpoint.branch.recipe
+    if PARTIAL in recipe:
+        parts = {key: part.described for key, part in (("model", own.model), ("data", own.data)) if part}
+        named = {
+            key: {"class": each["class_path"].rpartition(".")[2], **each.get("init_args", {})}
+            for key, each in parts.items()
+        }
+        recipe = as_recipe(named) | {key: value for key, value in recipe.items() if key != "path"}
+    return replace(checkpoint, training_seed=seed, branch=replace(checkpoint.branch, recipe=recipe))
 
 
 def _settings_of(rollouts: Rollouts | None) -> dict[str, Any]:
@@ -181,23 +221,24 @@ def _identity_of(rollouts: Rollouts | None) -> dict[str, Any]:
         return {}
     conditions = (re.sub(r" at 0x\w+", "", repr(each)).encode() for each in rollouts.suite.conditions)
     return _settings_of(rollouts) | {
-        "suite": _source(type(rollouts.suite)),
+        "suite": _described(rollouts.suite),
         "tasks": [task.name for task in rollouts.suite.tasks],
         "the conditions' digest": digest_of(conditions),
-        "prepare": rollouts.prepare and _source(rollouts.prepare),
+        "prepare": _described(rollouts.prepare),
         "max_batch": rollouts.max_batch,
     }
 
 
-def _source(code: Any) -> str:
-    """A function's or class's name with a digest of its file, so that mending it voids its results."""
-    code = code["class_path"] if isinstance(code, dict) else code
-    code = pkgutil.resolve_name(code) if isinstance(code, str) else code
-    code = code if hasattr(code, "__qualname__") else type(code)
-    if str(code.__module__).startswith("lightning_vla_eval."):  # the library's version stands for its code
-        return code.__qualname__
-    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")
-    return f"{code.__qualname__} {digest_of([file.read_bytes()]) if file.is_file() else ''}"
+def _described(code: Any) -> dict[str, Any]:
+    """A function's or an object's name and plain arguments. They cannot show that it is the same, only that it is not."""
+    if code is None or isinstance(code, partial):
+        return as_recipe(code, "is")
+    cells = inspect.getclosurevars(code).nonlocals if inspect.isfunction(code) else getattr(code, "__dict__", {})
+    # A list or a dict may be a cache or a log, which changes as the work goes on.
+    held = {
+        name: value for name, value in cells.items() if isinstance(value, str | float | tuple | Path | partial | int)
+    }
+    return as_recipe({"is": getattr(code, "__qualname__", type(code)), **held})
 
 
 def _imported(path: str) -> Load:

@@ -32,32 +32,51 @@ class TrainingLogs:
 
     def find(
         self, checkpoint: Checkpoint, name: str | None, config: Path | None
-    ) -> tuple[dict[str, float], Evaluation | None]:
-        """The held-out scores and the rollouts of the checkpoint's step. Either may be missing."""
-        folders = [*checkpoint.path.resolve().parents[:4], *([config.resolve().parent] if config else [])]
-        # A folder with progress/ was written by a command, and not by training.
-        folders = [folder for folder in folders if not (folder / FOLDER_NAME).is_dir()]
-        scores, played = (self._record(read, folders, checkpoint, name) for read in (read_scores, _read_quietly))
-        return checkpoint.logged_scores or (scores.scores if scores else {}), played
+    ) -> tuple[dict[str, float], dict[str, Any], Evaluation | None]:
+        """The held-out scores of the checkpoint's step, their protocol, and its rollouts. Any may be missing."""
+        found = (self._records(read, checkpoint, _folders(checkpoint, config)) for read in (read_scores, _read_quietly))
+        scores, played = (
+            next((each for each in reversed(records) if each.key[1:] == (name, checkpoint.step)), None)
+            for records in found
+        )
+        logged = checkpoint.logged if checkpoint.logged.get("scores") else vars(scores) if scores else {}
+        return logged.get("scores", {}), logged.get("protocol", {}), played
 
-    def _record(self, read: Callable, folders: list[Path], checkpoint: Checkpoint, name: str | None) -> Any:
+    def scenes(self, checkpoint: Checkpoint, config: Path | None) -> set[tuple[str, str]]:
+        """The task and fingerprint of each scene that the checkpoint's run played in training, or under a watcher."""
+        folders = _folders(checkpoint, config)
+        records = self._records(_read_quietly, checkpoint, [*folders, *(folder / "watch" for folder in folders)])
+        return {(episode.task, episode.scene) for record in records for episode in record.episodes}
+
+    def _records(self, read: Callable, checkpoint: Checkpoint, folders: list[Path]) -> list[Any]:
+        """The records of the training that led to a checkpoint."""
+        found = []
         for folder in folders:
             records = self._read.get((read, folder), [])
-            if all(each.step < checkpoint.step for each in records):  # a running job may have added to the file
+            # A running job may have added to the file.
+            if not any(each.step >= checkpoint.step and each.branch.id == checkpoint.branch.id for each in records):
                 with suppress(OSError, ValueError):
-                    records = self._read[read, folder] = read(folder)
-            # A checkpoint of weights alone holds no run's id, so it is taken for that of a folder with one run.
-            is_only_run = (
-                not checkpoint.has_run_id and len({each.run for each in records}) == 1 and folder in folders[:2]
-            )
-            for record in records:
-                if record.key[1:] == (name, checkpoint.step) and (record.run == checkpoint.run or is_only_run):
-                    return record
-        return None
+                    records = self._read[read, folder] = read(folder, replaced=True)
+            if checkpoint.has_run_id:
+                own = (each for each in records if each.run == checkpoint.run)
+                found += [each for each in own if checkpoint.branch.passed_through(each.branch, each.step)]
+            elif len({each.run for each in records}) == 1 and {folder, folder.parent} & {*checkpoint.folders}:
+                found += [each for each in records if folder.name == "watch" or not each.branch.id]
+        return found[::-1] if not checkpoint.branch.id else found  # in format 1, the nearest folder's are its own
 
 
-def _read_quietly(folder: Path) -> list[Evaluation]:
-    return read_records(folder, warn=lambda _: None)
+def _folders(checkpoint: Checkpoint, config: Path | None) -> list[Path]:
+    folders = [
+        *checkpoint.folders,
+        *checkpoint.path.resolve().parents[:4],
+        *([config.resolve().parent] if config else []),
+    ]
+    # A folder with progress/ was written by a command, and not by training.
+    return [folder for folder in dict.fromkeys(folders) if not (folder / FOLDER_NAME).is_dir()]
+
+
+def _read_quietly(folder: Path, replaced: bool) -> list[Evaluation]:
+    return read_records(folder, warn=lambda _: None, replaced=replaced)
 
 
 def unlike_scores(logged: Mapping[str, float], scored: Mapping[str, float], precision: object) -> str | None:

@@ -2,8 +2,9 @@
 
 import json
 import os
+import warnings
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from lightning_vla_eval._arguments import check_count
 from lightning_vla_eval.analysis import SuccessCounts, factored_rows, selection_score
 from lightning_vla_eval.analysis.selection import successive_halving
 from lightning_vla_eval.records import REFERENCE, Episode
-from lightning_vla_eval.study.checkpoints import Checkpoint
+from lightning_vla_eval.records.files import FORMAT_VERSION
+from lightning_vla_eval.records.lines import write_keeping
+from lightning_vla_eval.study.checkpoints import ChangedCheckpoint, Checkpoint, UnusableCheckpoint, pass_over
 from lightning_vla_eval.study.episode_cache import EpisodeCache
-from lightning_vla_eval.study.evaluate import CheckpointScorer, open_caches
+from lightning_vla_eval.study.evaluate import CheckpointScorer, Scored, check_start
 from lightning_vla_eval.study.plan import Plan
 
 FILE_NAME = "selection.json"
@@ -38,11 +41,23 @@ class Selection:
         entrants: every checkpoint, the winner first.
         confirmation: the winner's factored table on the test split, the reference first.
         mismatch: says how the winner's scores differ from what training logged for it, if they do.
+        scored: all of the winner's results.
+        reused: how many of the episodes that chose had been played by an earlier call.
     """
 
     entrants: list[Entrant]
     confirmation: list[SuccessCounts]
     mismatch: str | None = None
+    scored: Scored | None = field(default=None, compare=False, repr=False)
+    reused: int = field(default=0, compare=False)
+
+    @property
+    def undecided(self) -> str | None:
+        """Says so where the episodes give no ground for a choice. The winner is then merely the first in the list."""
+        if len(self.entrants) == 1 or any(each.successes for each in self.entrants):
+            return None
+        episodes = sum(each.episodes for each in self.entrants)
+        return f"Nothing separates the checkpoints: none succeeded in any of the {episodes} episodes."
 
     @property
     def winner(self) -> Checkpoint:
@@ -57,7 +72,7 @@ def select_checkpoint(plan: Plan, output: str | os.PathLike[str], budget: int = 
 
     Args:
         plan: from :func:`make_plan`. Its rollouts and its held-out pass are the winner's.
-        output: the folder for the records and ``selection.json``. What it holds already is reused.
+        output: the folder for the records and ``selection.json``. Its episodes are reused where they still hold.
         budget: the episodes that choose, for each task, as a mean over the checkpoints.
 
     Returns:
@@ -68,35 +83,59 @@ def select_checkpoint(plan: Plan, output: str | os.PathLike[str], budget: int = 
     """
     check_count("budget", budget)
     folder, plan = Path(output), plan.playing(split="test")
-    without_data = replace(plan, max_examples=0)
-    # Opened now, as a refusal should come first. With the default subset, the folder is that of the rollouts alone.
-    caches = {cache.checkpoint: cache for cache in open_caches(plan if plan.max_examples else without_data, folder)}
+    check_start(plan, folder)
+    plan.required_rollouts()
     with closing(CheckpointScorer(plan, folder)) as scorer:
-        entrants = _rank(without_data, folder / "race", budget, scorer)
-        confirmed = scorer.score(plan, caches[entrants[0].checkpoint])
-    selection = Selection(entrants, factored_rows(confirmed.result.episodes), confirmed.mismatch)
+        selection = _select(plan, folder / "race", budget, scorer)
     summary = {
-        "winner": selection.winner.path.resolve(),
-        "entrants": [vars(each) | {"checkpoint": _fields(each.checkpoint, _OF_A_CHECKPOINT)} for each in entrants],
+        "format_version": FORMAT_VERSION,
+        "winner": None if selection.undecided else selection.winner.path.resolve(),
+        "entrants": [
+            vars(each) | {"checkpoint": _fields(each.checkpoint, _OF_A_CHECKPOINT)} for each in selection.entrants
+        ],
         "confirmation": [_fields(row, _OF_A_ROW) for row in selection.confirmation],
     }
-    plan.team.on_rank_zero(lambda: (folder / FILE_NAME).write_text(json.dumps(summary, indent=2, default=str) + "\n"))
+    text = json.dumps(summary, indent=2, default=str) + "\n"
+    plan.team.on_rank_zero(lambda: write_keeping(folder / FILE_NAME, text.encode()))
+    if selection.undecided and not plan.team.rank:
+        warnings.warn(selection.undecided, stacklevel=2)
     return selection
 
 
-def _rank(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> list[Entrant]:
-    candidates, held = list(plan.configs), plan.required_rollouts().suite.split_size("selection")
+def _select(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> Selection:
+    """Rank and confirm. Where a checkpoint turns out to be unusable, the others go on without it."""
+    held, count = plan.required_rollouts().suite.split_size("selection"), len(plan.configs)
     # The last two play the same scenes, so neither can take more than half of the whole budget.
-    most = max(1, min(budget * len(candidates) // 2, budget * len(candidates) if held is None else held))
-    plan = plan.playing(split="selection", conditions=[REFERENCE], episodes=most)
-    caches, jobs = [EpisodeCache(folder, plan, each) for each in candidates], plan.required_rollouts().jobs()
+    most = max(1, min(budget * count // 2, budget * count if held is None else held))
+    race = replace(plan, max_examples=0).playing(split="selection", conditions=[REFERENCE], episodes=most)
+    caches, jobs = [EpisodeCache(folder, race, each) for each in plan.configs], race.required_rollouts().jobs()
+    current = caches[0]
 
     def played(candidate: int, scenes: int) -> list[Episode]:
-        return scorer.play(plan, caches[candidate], [job for job in jobs if job.scene.episode < scenes])
+        nonlocal current
+        current = caches[candidate]
+        return scorer.play(race, current, [job for job in jobs if job.scene.episode < scenes])
 
-    standings = successive_halving(lambda *which: selection_score(played(*which)), len(candidates), budget, most)
-    ends = [(candidates[each.candidate], played(each.candidate, each.scenes)) for each in standings]
-    return [Entrant(who, sum(each.outcome == "success" for each in its), len(its)) for who, its in ends]
+    while True:
+        try:
+            standings = successive_halving(lambda *which: selection_score(played(*which)), len(caches), budget, most)
+            ends = [(caches[each.candidate], played(each.candidate, each.scenes)) for each in standings]
+            current = ends[0][0]
+            confirmed = scorer.score(plan, current.checkpoint, chosen_on=ends[0][1])
+            break
+        except UnusableCheckpoint as error:
+            is_mistake = current.checkpoint.is_named and not isinstance(error, ChangedCheckpoint)
+            if is_mistake or len(caches) == 1 or plan.team.size > 1:
+                raise
+            pass_over(error)
+            caches.remove(current)
+    entrants = [Entrant(cache.checkpoint, *_counts(episodes)) for cache, episodes in ends]
+    reused = sum(episode.order in cache.taken_up for cache, episodes in ends for episode in episodes)
+    return Selection(entrants, factored_rows(confirmed.result.episodes), confirmed.mismatch, confirmed, reused)
+
+
+def _counts(episodes: list[Episode]) -> tuple[int, int]:
+    return sum(each.outcome == "success" for each in episodes), len(episodes)
 
 
 def _fields(value: object, names: tuple[str, ...]) -> dict[str, Any]:

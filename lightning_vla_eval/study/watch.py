@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,14 +13,19 @@ from filelock import FileLock, Timeout
 from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.analysis.success import listed
 from lightning_vla_eval.evaluation.result import Mode, Result, rollout_keys
-from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE
+from lightning_vla_eval.records import Branch, Origin
+from lightning_vla_eval.records.files import EPISODES_FILE, RUNS_FOLDER, SCORES_FILE
+from lightning_vla_eval.records.lines import set_aside
 from lightning_vla_eval.records.types import differences
 from lightning_vla_eval.study import checkpoints as files
 from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
-from lightning_vla_eval.study.episode_cache import EpisodeCache
 from lightning_vla_eval.study.evaluate import CheckpointScorer, Scored, check_output
 from lightning_vla_eval.study.plan import Plan
+from lightning_vla_eval.study.restoring import MisfitCheckpoint
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
+
+#: How many checkpoints may fail to fit the model, with none that does, before the config is blamed.
+_MOST_MISFITS = 3
 
 
 @dataclass(frozen=True)
@@ -89,15 +94,28 @@ def watch_run(
             raise InputError(f"Another watcher is at work in {folder}.") from None
         watcher = _Watcher(run, folder, plan_for, monitor, stack)
         queue = stack.enter_context(CheckpointQueue(source, folder / "waiting", watcher.state.handled, backlog, poll))
+        misfit = None
         while (copy := queue.next()) or time.monotonic() < deadline:
             if copy is None:
                 time.sleep(poll)
                 continue
-            watched = watcher.handle(copy, queue.origin(copy))
+            try:
+                watched = watcher.handle(copy, queue.origin(copy))
+            except MisfitCheckpoint as error:
+                # Until some checkpoint fits, the config may be at fault. The copy then waits for a restart.
+                misfit = InputError(str(error).replace(str(copy), str(queue.origin(copy))))
+                queue.held_back.add(copy)
+                if len(queue.held_back) == _MOST_MISFITS:
+                    raise misfit from None
+                warnings.warn(f"{misfit} It waits until another fits.", stacklevel=2)
+                continue
             queue.remove(copy)
             if watched:
+                queue.held_back.clear()
                 yield watched
             deadline = _deadline(patience)
+        if misfit and queue.held_back:
+            raise misfit
 
 
 def _deadline(patience: float | None) -> float:
@@ -107,7 +125,7 @@ def _deadline(patience: float | None) -> float:
 def log_folder(run: Path) -> Path:
     """The one folder at or under ``run`` that training logs to."""
     for sign in ("events.out.tfevents.*", "config.yaml", "hparams.yaml"):
-        folders = {file.parent for file in run.rglob(sign)}
+        folders = {file.parent for file in run.rglob(sign) if file.parent.parent != run / RUNS_FOLDER}
         if len(outermost := sorted(each for each in folders if folders.isdisjoint(each.parents))) > 1:
             raise InputError(f"{run} holds several runs: {listed(outermost)}. Watch one of them.")
         if outermost:
@@ -127,15 +145,18 @@ class _Watcher:
             self._check_unchanged((self.state.settings or {}) | {"monitor": monitor})
         self.state.write(folder)  # it holds the run's id, and keeps every queue out of this folder
         self._scorer: CheckpointScorer | None = None
+        self._has_scored = False
 
     def handle(self, copy: Path, origin: Path) -> Watched | None:
-        """Score a copy. Any error but an unreadable file lies in the set-up, so the copy then waits for a restart."""
+        """Score a copy. An error that is not the file's own lies in the set-up, so the copy then waits for a restart."""
         watched, state = None, self.state
         if copy.name not in state.handled:
             try:
                 watched = self._evaluate(copy, origin)
-            except files.UnreadableCheckpoint as error:
-                warnings.warn(f"{str(error).replace(str(copy), str(origin))}. It is passed over.", stacklevel=2)
+            except files.UnusableCheckpoint as error:
+                if isinstance(error, MisfitCheckpoint) and not state.weights:
+                    raise
+                files.pass_over(str(error).replace(str(copy), str(origin)))
             else:
                 state.handled.append(copy.name)
                 state.write(self._folder)
@@ -145,45 +166,94 @@ class _Watcher:
 
     def _evaluate(self, copy: Path, origin: Path) -> Watched | None:
         files.refuse_if_cut_short(copy)
-        plan, state = self._plan_for(copy), self.state
-        ((as_copy, config),) = plan.configs.items()
-        found, weights = files.identify(copy, origin, plan.name), files.weights_digest(copy) or as_copy.digest
-        # One id for all that hold none, even where their paths do not show that they belong together.
-        run = found.run if found.has_run_id else state.run
-        if state.weights.get(key := f"{run} {found.step}") == weights:
+        state, weights = self.state, files.weights_digest(copy)
+        plan, checkpoint = self._plan(copy, origin)
+        known = state.weights.get(self._key(checkpoint))
+        if known == (weights := weights or checkpoint.digest):
             return None  # a twin, such as last.ckpt
-        seed = config.seed if found.training_seed is None else found.training_seed
-        checkpoint = files.Checkpoint(copy, weights, *found._replace(run=run, training_seed=seed))
-        plan = replace(plan, configs={checkpoint: config})
+        if known and not checkpoint.has_run_id:  # training has gone back, or has begun again
+            checkpoint = replace(
+                checkpoint, branch=checkpoint.origin.continued(checkpoint.step - 1, checkpoint.branch.recipe).branch
+            )
         monitor = self._monitor or ("rollout/score" if plan.rollouts else "val/energy_score")
         scorer = self._scorer = self._scorer or self._start(plan, monitor)
-        scored = scorer.score(plan, EpisodeCache(self._folder, plan, checkpoint, overwrite=True), origin)
+        scored = scorer.score(plan, checkpoint, origin)
 
         result = replace(scored.result, name=None)
         modes = _monitorable(result.modes)
         if not self._monitor and monitor not in modes:  # several loaders
             monitor = next(iter(modes))
         check_choice("key to monitor", monitor, modes)
-        logs, prefix, value = log_folder(self._run), scored.result.prefix, result.monitor_values[monitor]
-        for part, file in (
-            (replace(result, episodes=[]), SCORES_FILE),
-            (replace(result, scores={}, sampled_chunks={}), EPISODES_FILE),
+        self._draw(scorer, scored)
+        if not checkpoint.has_run_id:
+            state.branch = asdict(checkpoint.branch)
+        state.weights[self._key(checkpoint)], value = weights, result.monitor_values[monitor]
+        is_best = self._competes(scorer, checkpoint) and state.update_best(
+            value,
+            modes[monitor],
+            copy=copy.name,
+            step=checkpoint.step,
+            monitor=monitor,
+            origin=os.path.relpath(origin.resolve(), self._folder.resolve()),
+            run=checkpoint.run,
+            branch={} if checkpoint.has_run_id else state.branch,
+            started=checkpoint.branch.started if checkpoint.has_run_id else 0,
+        )
+        self._has_scored = True
+        return Watched(scored, monitor, value, is_best)
+
+    def _plan(self, copy: Path, origin: Path) -> tuple[Plan, files.Checkpoint]:
+        """The plan for a copy, whose checkpoint has the identity of its original."""
+        plan = self._plan_for(copy)
+        ((as_copy, config),) = plan.configs.items()
+        found = files.identify(copy, plan.name, saved_at=origin)
+        recipe = {key: value for key, value in as_copy.branch.recipe.items() if key != "path"}
+        seed = config.seed if found.training_seed is None else found.training_seed
+        if not (self.state.weights or found.has_run_id):
+            self.state.run = found.run  # as `evaluate` would call it
+        # One run for all that record none, even where their paths do not show that they belong together.
+        known = found.origin if found.has_run_id else Origin(self.state.run, seed, Branch(**self.state.branch))
+        checkpoint = replace(found, run=known.run, training_seed=seed, branch=replace(known.branch, recipe=recipe))
+        return replace(plan, configs={checkpoint: config}, keeps_units=self.state.keeps_units), checkpoint
+
+    @staticmethod
+    def _key(checkpoint: files.Checkpoint) -> str:
+        return f"{checkpoint.branch.id or checkpoint.run} {checkpoint.step}"
+
+    def _draw(self, scorer: CheckpointScorer, scored: Scored) -> None:
+        logs, result = log_folder(self._run), scored.result
+        for part, evaluation, file in (
+            (replace(result, episodes=[]), None, SCORES_FILE),
+            (replace(result, scores={}, sampled_chunks={}), scored.evaluation, EPISODES_FILE),
         ):
             # Where training draws these curves too, ours stand apart: TensorBoard would drop its later points.
             is_apart = (logs / file).exists()
-            scorer.writer.add_curves(
-                replace(part, name=plan.name), found.step, logs, "watch/" * is_apart + prefix, bands=not is_apart
-            )
-        state.weights[key] = weights
-        details = {
-            "step": found.step,
-            "monitor": monitor,
-            "origin": os.path.relpath(origin.resolve(), self._folder.resolve()),
-        }
-        return Watched(scored, monitor, value, state.update_best(value, modes[monitor], copy=copy.name, **details))
+            prefix = "watch/" * is_apart + result.prefix
+            scorer.writer.add_curves(part, evaluation, scored.checkpoint.curve_step, logs, prefix, bands=not is_apart)
+
+    def _competes(self, scorer: CheckpointScorer, checkpoint: files.Checkpoint) -> bool:
+        """Whether a checkpoint may become the best, which is always of the latest run and scored as this one was."""
+        best, file = self.state.best, self._folder / BEST_NAME
+        started = checkpoint.branch.started if checkpoint.has_run_id else 0
+        if best and best.get("run") != checkpoint.run and started != best.get("started", 0):
+            if started < best.get("started", 0):
+                return False
+            if "run" in best or "" not in checkpoint.branch.ancestors:  # or else it resumes a run of format 1
+                best = self.state.best = None
+        if not best and file.exists():
+            set_aside(file)
+        elif best and file.exists() and not self._has_scored:  # the code or the data may have changed since
+            plan, kept = self._plan(file, self._folder / best["origin"])
+            kept = kept if kept.has_run_id else replace(kept, branch=Branch(**best.get("branch", {})))
+            again = replace(scorer.score(plan, kept, self._folder / best["origin"]).result, name=None)
+            best["value"] = again.monitor_values.get(best["monitor"], best["value"])
+        return True
 
     def _check_unchanged(self, settings: dict) -> None:
-        if self.state.weights and (unlike := differences(settings, self.state.settings or {})):
+        unlike = differences(settings, self.state.settings or {})
+        if self.state.keeps_units and settings.get("callback", {}).get("action_scale") == "auto":
+            unlike.pop("callback.action_scale", None)
+        if self.state.weights and unlike:
             raise InputError(
                 f"{self._folder} was watched in another way, and the scores could not be compared: "
                 f"{'; '.join(unlike.values())}. Give the earlier options, or another --output."

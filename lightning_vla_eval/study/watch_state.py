@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.records.files import WATCH_FILE, replacing
-from lightning_vla_eval.records.types import new_run_id
+from lightning_vla_eval.records.files import FORMAT_VERSION, WATCH_FILE
+from lightning_vla_eval.records.lines import replacing
+from lightning_vla_eval.records.runs import new_id
 
-FORMAT_VERSION = 1
 BEST_NAME = "best.ckpt"
 
 
@@ -21,28 +21,33 @@ class WatchState:
     Attributes:
         run: the id in the records, for checkpoints that hold none.
         settings: what must stay the same for two scores to be compared.
-        best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy`` and ``origin`` (a relative path).
+        best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy``, ``origin`` (a relative path), and the
+            ``run`` that it is of, with the time at which that was ``started``.
         handled: the names of the queue's copies that are done with.
-        weights: for each run and step that has been scored, a digest of its weights.
+        weights: for each branch and step that has been scored, a digest of its weights.
+        branch: the latest of the checkpoints that record none. Other weights at a known step begin a new one.
+        keeps_units: whether it began in format 1, whose held-out scores were in the data's units by default.
     """
 
-    run: str = field(default_factory=new_run_id)
+    run: str = field(default_factory=new_id)
     settings: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
     handled: list[str] = field(default_factory=list)
     weights: dict[str, str] = field(default_factory=dict)
+    branch: dict[str, Any] = field(default_factory=dict)
+    keeps_units: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "WatchState":
         """The state stored in ``folder``, or an empty one where there is none."""
-        path = folder / WATCH_FILE
+        path = folder / FORMAT_VERSION, WATCH_FILE
         if not path.exists():
             return cls()
         try:
             stored = json.loads(path.read_bytes())
-            if (version := stored.pop("format_version")) != FORMAT_VERSION:
-                raise InputError(f"expected format version {FORMAT_VERSION}, got {version}")
-            return cls(**stored)
+            if (version := stored.pop("format_version")) not in (1, FORMAT_VERSION):
+                raise InputError(f"expected format version 1 or {FORMAT_VERSION}, got {version}")
+            return cls(**{"keeps_units": version == 1 and bool(stored.get("weights"))} | stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} cannot be read ({error}). Give another --output to start anew.") from None
 
