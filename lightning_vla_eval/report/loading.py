@@ -11,7 +11,8 @@ from lightning_vla_eval.analysis.success import Results, Seed, SuccessCounts, by
 from lightning_vla_eval.records import AXES, REFERENCE, HeldOutScores, read_records, read_scores
 from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, WATCH_FILE
 from lightning_vla_eval.report.choice import Choice, Runs, Stored, choose, narrow
-from lightning_vla_eval.report.counts import name_key, read_counts
+from lightning_vla_eval.report.counts import read_counts
+from lightning_vla_eval.report.sheet import name_key
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,10 @@ def _read(path: Path, notes: list[str]) -> _Contents:
         raise InputError(f"There is no file or folder {path}.")
     if path.is_dir() or path.suffix.lower() == ".jsonl":
         return _Contents(path, [], [(file, read_file(file, notes)) for file in record_files(path)])
-    return _Contents(path, read_counts(path, notes.append), [])
+    counts, *others = (models := read_counts(path, notes.append)).values()
+    if others:
+        raise InputError(f"{path} holds several models, which are never pooled: {listed(models)}.")
+    return _Contents(path, counts, [])
 
 
 def _are_run_and_baseline(one: _Contents, other: _Contents) -> bool:
