@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.policy.batches import leaves, repeat_rows, row_count
-from lightning_vla_eval.policy.protocol import dtype_of, networks_behind
+from lightning_vla_eval.policy.protocol import dtype_of, from_numpy, networks_behind
 
 ActionMap = Callable[[Tensor, Any], Tensor]
 
@@ -22,7 +23,7 @@ class HeadAdapter(ABC):
 
     def __init__(
         self,
-        head: Callable[..., Tensor],
+        head: Callable[..., Any],
         encode: Callable[[Any], Any] | None,
         noise_shape: Sequence[int] | None,
         history: int,
@@ -222,7 +223,8 @@ class SamplerPolicy(HeadAdapter):
 
     Args:
         sample: ``sample(context)``, or ``sample(context, noise)`` where ``noise_shape`` is given. For a context of
-            ``N`` rows it returns ``(N, H, A)``: one chunk of ``H`` steps of ``A`` values each, in the env's units.
+            ``N`` rows it returns ``(N, H, A)``: one chunk of ``H`` steps of ``A`` values each, in the env's units,
+            as a tensor or a NumPy array.
         encode: ``encode(observation) -> context``, run once for all samples. By default the identity.
         noise_shape: the shape of one draw's standard normal noise. Explicit noise makes a draw independent of its
             batch.
@@ -238,7 +240,7 @@ class SamplerPolicy(HeadAdapter):
 
     def __init__(
         self,
-        sample: Callable[..., Tensor],
+        sample: Callable[..., Tensor | np.ndarray],
         *,
         encode: Callable[[Any], Any] | None = None,
         noise_shape: Sequence[int] | None = None,
@@ -249,8 +251,9 @@ class SamplerPolicy(HeadAdapter):
 
     def _draw(self, context: Any, noise: Tensor | None) -> Tensor:
         chunks = self._head(context) if noise is None else self._head(context, noise.to(self._input_dtype()))
+        chunks = from_numpy(chunks)
         if not isinstance(chunks, Tensor):
-            raise TypeError(f"sample must return a tensor of shape (N, H, A), got {type(chunks).__name__}.")
+            raise TypeError(f"sample must return a tensor or array of shape (N, H, A), got {type(chunks).__name__}.")
         return chunks
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +59,7 @@ class Policy(Protocol):
             noise: ``(B, S, *noise_shape)``, standard normal. Only a policy that has a ``noise_shape`` is given any.
 
         Returns:
-            ``(B, S, H, A)``, in the environment's units.
+            ``(B, S, H, A)``, in the environment's units. A NumPy array will do too.
         """
 
 
@@ -71,11 +72,20 @@ def check_policy(policy: object) -> None:
         )
 
 
+def from_numpy(chunks: object) -> object:
+    """A NumPy array as a tensor on the CPU, and anything else as it is."""
+    # Copied, since a sampler may reuse its buffer, and torch takes no read-only or reversed array.
+    return torch.from_numpy(chunks.copy()) if isinstance(chunks, np.ndarray) else chunks
+
+
 def check_chunks(chunks: object, batch: int, num_samples: int) -> Tensor:
-    """Return what ``sample_chunks`` gave, if it is a tensor of ``num_samples`` draws for each observation."""
+    """What ``sample_chunks`` gave, as a tensor, if it holds ``num_samples`` draws for each observation."""
+    chunks = from_numpy(chunks)
     if not isinstance(chunks, Tensor) or chunks.shape[:2] != (batch, num_samples):
         got = tuple(chunks.shape) if isinstance(chunks, Tensor) else type(chunks).__name__
-        raise InputError(f"sample_chunks must return a tensor of shape ({batch}, {num_samples}, H, A), got {got}.")
+        raise InputError(
+            f"sample_chunks must return a tensor or array of shape ({batch}, {num_samples}, H, A), got {got}."
+        )
     return chunks
 
 

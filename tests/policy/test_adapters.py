@@ -3,13 +3,14 @@ from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from lightning_vla_eval import FlowPolicy, Policy, SamplerPolicy
+from lightning_vla_eval import Evaluator, FlowPolicy, Policy, SamplerPolicy
 from lightning_vla_eval.policy.protocol import networks_of
 from tests.metrics.reference import two_mode_velocity
-from tests.toys import seeded
+from tests.toys import CHUNK, held_out, noisy_policy, seeded, slider
 
 
 def both_conventions(**options):
@@ -145,3 +146,29 @@ def test_dimensions_that_to_model_adds_are_scored_unless_they_are_padding():
     mask = torch.ones(3, 4, 1, dtype=torch.bool)
     predicted, _, counted = policy.velocities(None, torch.ones(3, 4, 1), torch.ones(3, 4, 2), torch.zeros(3), mask)
     assert (predicted.shape, counted.shape) == ((3, 4, 2), (3, 4))
+
+
+class InNumpy:
+    history, noise_shape = 1, CHUNK
+
+    def encode(self, observation):
+        return observation
+
+    def sample_chunks(self, context, num_samples, noise=None):
+        return (0.4 + 0.6 * noise).numpy().astype(np.float64)
+
+
+def test_numpy_chunks_are_evaluated_as_tensors_are():
+    buffer = np.zeros((64, *CHUNK), np.float32)
+
+    def into_reversed_buffer(observation, noise):
+        view = buffer[: len(noise)][::-1]
+        view[:] = 0.4 + 0.6 * noise.numpy()
+        return view
+
+    samplers = [SamplerPolicy(into_reversed_buffer, noise_shape=CHUNK, fold=fold) for fold in (True, False)]
+    with Evaluator(dataloader=held_out(), rollouts=slider(episodes=2)) as evaluator:
+        expected, *results = map(evaluator.evaluate, [noisy_policy(), InNumpy(), *samplers])
+    for result in results:
+        assert result.metrics["val/energy_score"] == pytest.approx(expected.metrics["val/energy_score"], rel=1e-5)
+        assert [each.steps for each in result.episodes] == [each.steps for each in expected.episodes]
