@@ -61,7 +61,7 @@ def demo(
         max_steps=steps,
         val_check_interval=max(steps // _VALIDATIONS, min(steps, 100)),
         check_val_every_n_epoch=None,
-        callbacks=[evaluate, best, TQDMProgressBar(refresh_rate=25)],
+        callbacks=[evaluate, best, TQDMProgressBar(refresh_rate=25 if sys.stdout.isatty() else 0)],
         logger=logger,
         devices=1,
         enable_model_summary=False,

@@ -1,6 +1,7 @@
 """Where and how a policy runs, and how it leaves no trace on the training around it."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -23,14 +24,32 @@ CPU = torch.device("cpu")
 #: ``with progress(description, total) as advance: advance(1)``
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], object]]]
 _ABSENT = object()
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+def can_redraw() -> bool:
+    """Whether stderr is a terminal or a notebook, and not a log file or a pipe."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith(("ipykernel", "marimo"))
 
 
 @contextmanager
 def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """A ``Progress`` that shows once the work has taken a second."""
-    pause = 0.1 if sys.stderr.isatty() else 1.0  # in a log, each update is a line
-    with tqdm(desc=description, total=total, delay=1.0, mininterval=pause, leave=False, dynamic_ncols=True) as bar:
-        yield bar.update
+    """A ``Progress``: a bar once the work has taken a second, or in a log a plain line now and then."""
+    if can_redraw():
+        with tqdm(desc=description, total=total, delay=1.0, leave=False, dynamic_ncols=True) as bar:
+            yield bar.update
+        return
+    start = shown = time.monotonic()
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        done += count
+        if (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
+            shown, share = now, f"{done}/{total}" if total else done
+            print(f"{description}: {share} in {tqdm.format_interval(now - start)}", file=sys.stderr, flush=True)
+
+    yield advance
 
 
 def no_progress(description: str, total: int | None) -> AbstractContextManager[Callable[[int], object]]:

@@ -81,7 +81,9 @@ def _transfer(trainer: Any, owners: list[Any], has_hooks: bool, loader: int, bat
 def _progress(trainer: Any, description: str, total: int | None) -> AbstractContextManager[Callable[[int], object]]:
     """Show progress in the style of the Trainer's own bar. Two live displays would fight, so a rich one gets a row."""
     bar = trainer.progress_bar_callback
-    if (display := getattr(bar, "progress", None)) is not None:
+    display = getattr(bar, "progress", None)
+    # In a log, a rich display shows nothing until it closes.
+    if display is not None and (display.console.is_terminal or display.console.is_jupyter):
         return _rich_row(display, description, total)
     is_shown = getattr(bar, "is_enabled", False) and trainer.is_global_zero
     return (inference.progress_bar if is_shown else inference.no_progress)(description, total)

@@ -216,7 +216,8 @@ def test_tensorboard_gets_every_panel_and_a_csv_logger_every_key():
 
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=needs_working_rich_bar)])
-def test_long_work_shows_a_progress_bar(bar, capsys):
+def test_long_work_shows_a_progress_bar(bar, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     calls = iter([0.0] * 20 + [1.1])
     slow = SamplerPolicy(lambda o: time.sleep(next(calls, 0.01)) or torch.ones(len(o["task"]), 4, 1))
     shown = bar(console_kwargs={"force_terminal": True}) if bar is RichProgressBar else bar()
