@@ -59,4 +59,5 @@ _EXPORTS = {
     "sim": "Condition Environment Scene Start Suite Task",
     "suites": "check_suite",
 }
-__getattr__ = lazy_exports(__name__, {name: home for home, names in _EXPORTS.items() for name in names.split()})
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)

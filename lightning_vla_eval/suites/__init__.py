@@ -13,4 +13,4 @@ if TYPE_CHECKING:
 __all__ = ["GymCondition", "GymSuite", "Libero", "Tabletop", "check_suite"]
 
 _HOMES = {"GymCondition": "gym", "GymSuite": "gym", "Libero": "libero", "Tabletop": "tabletop", "check_suite": "check"}
-__getattr__ = lazy_exports(__name__, _HOMES)
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)
