@@ -65,7 +65,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         rollouts: Rollouts | None = None,
         name: str | None = None,
         seed: int = 0,
-        action_scale: Sequence[float] | Literal["std"] | None = None,
+        action_scale: Sequence[float] | Literal["std"] | None = "std",
         action_groups: Mapping[str, Sequence[int]] | None = None,
         executed: int | None = None,
         metrics: Mapping[str, Metric] | None = None,

@@ -3,30 +3,32 @@
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
-from torch.utils.data import IterableDataset
+import numpy as np
 from torchmetrics import Metric
 
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.evaluation.checks.conventions import observation_mismatches
-from lightning_vla_eval.evaluation.checks.leaks import TrainingEpisodes, shares_examples
+from lightning_vla_eval.evaluation.checks.demonstrations import convention_mismatch
+from lightning_vla_eval.evaluation.checks.leaks import TrainingEpisodes, shares_examples, shares_numbering
+from lightning_vla_eval.evaluation.checks.samples import sample_findings
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out import scoring
-from lightning_vla_eval.evaluation.held_out.examples import Example, read_example
-from lightning_vla_eval.evaluation.held_out.loaders import belongs_in_worker, flatten_loaders
-from lightning_vla_eval.evaluation.held_out.sampling import Sampler
-from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet, Read
+from lightning_vla_eval.evaluation.held_out.examples import Example
+from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
+from lightning_vla_eval.evaluation.held_out.passes import HeldOutPasses
 from lightning_vla_eval.evaluation.inference import InferenceContext, no_progress, progress_bar
-from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, rollout_keys, task_keys
+from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, named_loaders, rollout_keys, task_keys
 from lightning_vla_eval.evaluation.rollout.runner import Inspect, RolloutRunner
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.policy.protocol import Policy
 from lightning_vla_eval.records import Episode
+from lightning_vla_eval.records.types import as_stored
 from lightning_vla_eval.sim.simulator import Job
 from lightning_vla_eval.sim.worker import SimulatorError
 
@@ -41,7 +43,7 @@ class Evaluator:
     they share out the examples and the episodes, and each gets the whole result.
 
     Args:
-        dataloader: the held-out data: a loader, a list of loaders, or a list of ready batches.
+        dataloader: the held-out data: a loader, a list or a dict of loaders, or a list of ready batches.
         rollouts: what to play in a simulator, by default on the ``"validation"`` split.
         unpack: ``unpack(batch) -> Example``; the default reads ``(observation, actions)`` pairs and LeRobot's dicts.
         num_samples: chunks drawn for each observation.
@@ -50,7 +52,8 @@ class Evaluator:
         name: put before each key, as in ``<name>/rollout/score``.
         seed: picks the held-out subset and its noise.
         action_scale: what each action dimension is divided by before it is scored, so that a gripper or a unit does
-            not drown the rest. ``"std"`` takes the held-out actions' standard deviations.
+            not drown the rest. ``"std"`` takes the held-out actions' standard deviations, and a wide scale for a
+            dimension that is as good as constant. ``None`` keeps the data's units.
         action_groups: named lists of action dimensions, each of which gets an energy score of its own.
         executed: the first steps of a chunk that get an energy score of their own; by default those that the
             rollouts execute.
@@ -63,7 +66,11 @@ class Evaluator:
             rank alone, pass ``DistributedContext()``.
 
     Attributes:
-        dataloader: assign other data to have a new subset chosen.
+        dataloader: assign other data to have a new subset chosen. The scale is kept, so that a curve keeps its unit.
+        scales: by loader name (``""`` for a single loader), the scale in use, or None for the data's units. A loader's
+            first pass fills it in. An entry goes before ``action_scale``, unless its length does not fit the actions.
+            Clear it to have new data give a new scale.
+        trial_chunks: after :meth:`check`, the ``sampled_chunks`` that a result of the same weights would hold.
         findings: the warnings given so far, by kind.
 
     Example:
@@ -86,7 +93,7 @@ class Evaluator:
         max_examples: int | None = 2048,
         name: str | None = None,
         seed: int = 0,
-        action_scale: Sequence[float] | Literal["std"] | None = None,
+        action_scale: Sequence[float] | Literal["std"] | None = "std",
         action_groups: Mapping[str, Sequence[int]] | None = None,
         executed: int | None = None,
         metrics: Mapping[str, Metric] | None = None,
@@ -108,20 +115,18 @@ class Evaluator:
         if executed is None and rollouts:
             executed = rollouts.execute or rollouts.suite.default_execute
         own_metrics = dict(metrics.items()) if metrics else {}
-        self._options = scoring.ScoreOptions(
-            num_samples, action_scale, dict(action_groups or {}), executed, own_metrics
-        )
+        options = scoring.ScoreOptions(num_samples, action_scale, dict(action_groups or {}), executed, own_metrics)
+        self._held_out, self._distributed = HeldOutPasses(options, unpack, int(seed), max_batches), distributed
         self.dataloader, self.training_dataloader, self.max_examples = dataloader, training_dataloader, max_examples
         self.rollouts = rollouts and rollouts.with_default_split("validation")
-        self._unpack, self._seed, self._max_batches, self._distributed = unpack, int(seed), max_batches, distributed
         #: A result without numbers, which knows the keys' prefix and modes.
         self.empty_result = Result(name=name, higher_is_better={k: m.higher_is_better for k, m in own_metrics.items()})
         #: The callback adds each training batch, to find held-out episodes among them.
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
         self._checked: set[str] = set()
-        self._sources: list[_Source] = []
-        self._sampler, self._sets = Sampler(self._seed, num_samples), list[HeldOutSet]()
+        self.scales: dict[str, list[float] | None] = {}
+        self.trial_chunks: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def __enter__(self) -> "Evaluator":
         return self
@@ -133,6 +138,11 @@ class Evaluator:
         """End the simulators' workers."""
         if runner := vars(self).get("runner"):
             runner.close()
+
+    @property
+    def action_scale(self) -> scoring.Scale:
+        """The argument: None, ``"std"`` or a tuple. ``scales`` holds the numbers in use."""
+        return self._held_out.options.action_scale
 
     @cached_property
     def distributed(self) -> DistributedContext:
@@ -169,7 +179,7 @@ class Evaluator:
         """
         result, seconds, start = replace(self.empty_result, rank=self.distributed.rank), {}, time.perf_counter()
         with self._evaluating(policy, context) as context:
-            if held_out and self._sets:
+            if held_out and self._held_out.sets:
                 result = replace(result, **self._score(policy, context))
                 seconds["val/seconds"], start = time.perf_counter() - start, time.perf_counter()
             if rollouts and (runner := self.runner):
@@ -183,6 +193,7 @@ class Evaluator:
                     result = replace(result, videos=list(runner.film(played)) if videos and not result.rank else [])
                 except SimulatorError as error:
                     warnings.warn(f"The failures could not be filmed: {error}", stacklevel=2)
+            self._check_demonstrations(is_whole=True)
         return replace(result, seconds=self.distributed.on_rank_zero(lambda: seconds))
 
     def check(
@@ -198,25 +209,26 @@ class Evaluator:
             The mode of each key that can be monitored.
         """
         with self._evaluating(policy, context) as context:
-            self._score(policy, context, is_trial=True)
+            self.trial_chunks = self._score(policy, context, is_trial=True)["sampled_chunks"]
             if runner := self.runner:
                 self.distributed.gather(lambda: runner.probe(policy, context, self._observation_check(policy, context)))
+            self._check_demonstrations(is_whole=False)
             keys: list[str] = []
-            for index, data in enumerate(self._sets if by_task else ()):
-                if 1 < len(tasks := data.action_stats(self._reader(index, context)).tasks) <= scoring.MAX_TASKS:
-                    keys += task_keys(tasks, index, len(self._sets)).values()
+            for name, data in self._held_out.sets.items() if by_task else ():
+                if 1 < len(tasks := data.tasks(self._held_out.reader(name, context))) <= scoring.MAX_TASKS:
+                    keys += task_keys(tasks, name).values()
         return self.possible_keys(policy) | self.empty_result.modes_of(keys)
 
     def possible_keys(self, policy: Policy | None = None) -> dict[str, Mode]:
         """The mode of each key that can be monitored, apart from the tasks', for this policy or for any."""
-        count, names = len(self._loaders()), self._options.names(policy)
-        keys = [held_out_key(name, index, count) for index in range(count) for name in names]
-        keys += ["val/seconds"] if count else []
+        names = self._held_out.options.names(policy)
+        keys = [held_out_key(name, loader) for loader in self._loaders() for name in names]
+        keys += ["val/seconds"] if keys else []
         return self.empty_result.modes_of(keys + (rollout_keys(self.runner.rollouts) if self.runner else []))
 
     def check_for_leaks(self) -> None:
         """Warn where the held-out data is part of ``training_dataloader``. Only the first call with both looks."""
-        training, loaders = flatten_loaders(self.training_dataloader), self._loaders()
+        training, loaders = flatten_loaders(self.training_dataloader), self._loaders().values()
         if training and loaders and self.distributed.rank == 0 and "leak" not in self._checked:
             self._checked.add("leak")
             if any(shares_examples(ours, theirs) for ours in loaders for theirs in training):
@@ -225,7 +237,7 @@ class Evaluator:
     def forget_data(self) -> None:
         """Drop the loaders and the subsets, so that their memory is freed."""
         self.dataloader = self.training_dataloader = None
-        self._sets, self._sources = [], []
+        self._held_out.forget()
 
     def warn_once(self, kind: str, message: str) -> None:
         """Warn on rank 0, unless a finding of this kind has been reported."""
@@ -233,8 +245,8 @@ class Evaluator:
             self.findings[kind] = message
             warnings.warn(message, stacklevel=2)
 
-    def _loaders(self) -> list[Any]:
-        return [] if self.max_examples == 0 else flatten_loaders(self.dataloader)
+    def _loaders(self) -> dict[str, Any]:
+        return {} if self.max_examples == 0 else named_loaders(self.dataloader)
 
     @contextmanager
     def _evaluating(self, policy: Policy, context: InferenceContext | None) -> Iterator[InferenceContext]:
@@ -244,104 +256,83 @@ class Evaluator:
             raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
         context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
         with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
-            sources = list(map(_Source, loaders))
-            if any(ranks.gather(lambda: sources != self._sources)):
-                self._sets = [self._choose(loader, index, context) for index, loader in enumerate(loaders)]
-                self._sources = sources
+            self._held_out.choose(loaders, flatten_loaders(self.training_dataloader), self.max_examples, ranks, context)
             self.check_for_leaks()
             yield context
 
-    def _choose(self, loader: Any, index: int, context: InferenceContext) -> HeldOutSet:
-        return HeldOutSet(
-            loader,
-            self._reader(index, context),
-            max_examples=self.max_examples,
-            seed=self._seed,
-            max_batches=self._max_batches,
-            in_worker=belongs_in_worker(loader, flatten_loaders(self.training_dataloader)),
-            distributed=self.distributed,
-            progress=context.progress,
-        )
-
-    def _reader(self, index: int, context: InferenceContext) -> Read:
-        transfer = context.move if context.transfer is None else partial(context.transfer, index)
-        return partial(read_example, transfer, self._unpack, context.dtype)
-
     def _score(self, policy: Policy, context: InferenceContext, is_trial: bool = False) -> dict[str, Any]:
         """The result's fields from a held-out pass over each loader, or for a trial over its first batch."""
-        fields: dict[str, Any] = {"scores": {}, "sampled_chunks": {}}
-        for index, data in enumerate(self._sets):
-            options, read, count = self._options, self._reader(index, context), len(self._sets)
-            if options.action_scale == "std":
-                options = replace(options, action_scale=None if is_trial else data.action_stats(read).deviations)
-            scorer = scoring.Scorer(options, options.names(policy), context.device, self.distributed.size > 1)
-            self.distributed.gather(
-                partial(self._sampler.run, policy, data, read, context, scorer.add, 1 if is_trial else None)
-            )
-            if found := scorer.result(self.distributed.gather(scorer.share), with_own=not is_trial):
-                fields["scores"] |= {held_out_key(name, index, count): score for name, score in found.scores.items()}
-                fields["scores"] |= {
-                    key: found.by_task[task] for task, key in task_keys(found.by_task, index, count).items()
-                }
-                fields["sampled_chunks"][held_out_key("sampled_chunks", index, count)] = found.shown
-                self._check_pass(
-                    found, has_changed=not is_trial and data.has_changed(getattr(policy, "noise_shape", None) is None)
-                )
+        passes, scores, chunks = self._held_out, dict[str, float](), {}
+        for loader in passes.sets:
+            if found := passes.score(loader, policy, context, self.scales, is_trial):
+                scores |= {held_out_key(name, loader): score for name, score in found.scores.items()}
+                scores |= {key: found.by_task[task] for task, key in task_keys(found.by_task, loader).items()}
+                chunks[held_out_key("sampled_chunks", loader)] = found.shown
+                for finding in sample_findings(found, passes.options.num_samples):
+                    self.warn_once(*finding)
+                if not is_trial:
+                    self.scales[loader] = found.scale
+                    self._check_repeats(loader, policy)
+                    self._check_episodes(loader, found.episodes, context)
             elif not is_trial:
                 raise InputError(
                     "No held-out action counts: the data is empty, or all of it is masked. "
                     "A mask is True where a value counts, the opposite of action_is_pad."
                 )
-        return fields
+        protocol = {
+            "action_scale": {loader: self.scales.get(loader) for loader in passes.sets},
+            "num_samples": passes.options.num_samples,
+            "max_examples": self.max_examples,
+            "seed": passes.seed,
+        }
+        return {"scores": scores, "sampled_chunks": chunks, "held_out_protocol": as_stored(protocol)}
 
-    def _check_pass(self, found: scoring.HeldOutResult, has_changed: bool) -> None:
-        if found.scores["sample_spread"] == 0:
-            self.warn_once(
-                "equal samples",
-                f"All {self._options.num_samples} samples of each observation are identical. That is right for a "
-                "regression head; any other is ignoring its noise, or being given zeros.",
-            )
-        if shared := self.training_episodes.among(found.episodes):
+    def _check_episodes(self, loader: str, episodes: set[Hashable], context: InferenceContext) -> None:
+        """Warn where training has used held-out episodes. Equal numbers alone may come from two datasets."""
+        shared, check = self.training_episodes.among(episodes), f"episodes/{loader}"
+        if not shared or self.distributed.rank or check in self._checked:
+            return
+        self._checked.add(check)
+        if shares_numbering(self._loaders()[loader], flatten_loaders(self.training_dataloader)) or (
+            (first := self._held_out.first_example(loader, context)) and self.training_episodes.have_steps_of(first)
+        ):
             self.warn_once(
                 "leak",
-                f"{len(shared)} of the {len(found.episodes)} held-out episodes, such as episode_index "
+                f"{len(shared)} of the {len(episodes)} held-out episodes, such as episode_index "
                 f"{min(shared, key=str)}, also turn up in training, {_FLATTERED}",
             )
-        if has_changed:
+
+    def _check_repeats(self, loader: str, policy: Policy) -> None:
+        if self._held_out.sets[loader].has_changed(getattr(policy, "noise_shape", None) is None):
             self.warn_once(
                 "changing data",
                 "The held-out data differs from one pass to the next, so the val/ curves move even where the weights "
                 "do not. It is being changed, or it shuffles or augments with randomness that cannot be seeded.",
             )
 
+    def _check_demonstrations(self, is_whole: bool) -> None:
+        """Compare the actions of the whole subsets, or of a trial's batches, with the suite's, where both are known."""
+        if not self.runner or not (space := self.runner.action_space):
+            return
+        by_loader, size = self._held_out.stats if is_whole else self._held_out.first_stats, len(space.low)
+        found = [convention_mismatch(stats[size], space, is_whole) for stats in by_loader.values() if size in stats]
+        # Beside a loader that fits the suite, one that does not is another robot's.
+        if found and all(found):
+            self.warn_once("demonstrations", str(found[0]))
+
     def _observation_check(self, policy: Policy, context: InferenceContext) -> Inspect:
         """A function that compares a rollout's observations with a held-out batch, or None where that has been done."""
-        if self.distributed.rank or not self._sets or "observations" in self._checked:
+        if self.distributed.rank or not self._held_out.sets or "observations" in self._checked:
             return None
         self._checked.add("observations")
-        with self._sets[0].batches(self._reader(0, context)) as batches:
-            first = next(batches, None)
+        first = self._held_out.first_example(next(iter(self._held_out.sets)), context)
         read = getattr(policy, "read_inputs", lambda observation: observation)
 
         def compare(observation: Any) -> None:
-            if first and (
-                found := observation_mismatches(read(context.move(first.example.observation)), read(observation))
-            ):
+            if first and (found := observation_mismatches(read(context.move(first.observation)), read(observation))):
                 advice = "Map them to the training format with Rollouts(prepare=...)."
                 self.warn_once(
                     "observations", f"Rollout observations differ from held-out ones. {' '.join(found)} {advice}"
                 )
 
         return compare
-
-
-class _Source:
-    """A loader that a subset is chosen from. It equals another for the same loader, with a dataset of the same size."""
-
-    def __init__(self, loader: Any) -> None:
-        dataset = getattr(loader, "dataset", None)
-        self._loader = loader
-        self._size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and self._loader is other._loader and self._size == other._size

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_vla_eval.analysis import factored_rows, selection_score
+from lightning_vla_eval.evaluation.held_out.loaders import loaders_with_paths
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutScores
 from lightning_vla_eval.sim import Suite
@@ -31,6 +32,8 @@ class Result:
         episodes: the rollouts, sorted by condition, task and number. Empty where none were played.
         protocol: the rollouts' settings, with every default filled in.
         scores: the held-out part of ``metrics``, without the evaluator's ``name`` before the keys.
+        held_out_protocol: what those scores depend on: ``num_samples``, ``max_examples``, ``seed``, and by loader the
+            ``action_scale`` that was used. Empty where no pass ran.
         sampled_chunks: by key, a few samples ``(N, S, H, A)`` and their targets ``(N, H, A)`` to draw.
         videos: each condition's first failure, on rank 0, where videos were asked for.
 
@@ -51,6 +54,7 @@ class Result:
     sampled_chunks: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
     videos: list[tuple[Episode, Video]] = field(default_factory=list, repr=False)
     rank: int = 0
+    held_out_protocol: dict = field(default_factory=dict, repr=False)
 
     @property
     def prefix(self) -> str:
@@ -125,20 +129,35 @@ class Result:
         return {f"rollout/{key}": value for key, value in values.items() if value is not None}
 
 
-def held_out_key(score: str, loader: int, loaders: int) -> str:
+def named_loaders(loaders: Any) -> dict[str, Any]:
+    """Held-out loaders by the endings of their keys: a dict's names, or else ``loader_N``. A single one has none."""
+    found = loaders_with_paths(loaders)
+    names = _labels("_".join(path) or f"loader_{index}" for index, (path, _) in enumerate(found))
+    return {name if len(found) > 1 else "": loader for name, (_, loader) in zip(names, found, strict=True)}
+
+
+def held_out_key(score: str, loader: str) -> str:
     """A score's key. Those by task or by group have a heading of their own, so as not to bury the main curves."""
     key = f"val_{score}" if score.startswith(("by_task/", "by_group/")) else f"val/{score}"
-    return key if loaders == 1 else f"{key}/loader_{loader}"
+    return f"{key}/{loader}" if loader else key
 
 
-def task_keys(tasks: Iterable[str], loader: int, loaders: int) -> dict[str, str]:
-    """The key of each held-out task's energy score, in letters that every logger takes."""
-    keys: dict[str, str] = {}
-    for task in sorted(tasks):
-        label = re.sub(r"[^\w.\-]+", "_", task).strip("_")[:120]
-        key = held_out_key(f"by_task/energy_score/{label}", loader, loaders)
-        keys[task] = f"{key}_{len(keys)}" if key in keys.values() or not label else key
-    return keys
+def task_keys(tasks: Iterable[str], loader: str) -> dict[str, str]:
+    """The key of each held-out task's energy score."""
+    tasks = sorted(tasks)
+    keys = (held_out_key(f"by_task/energy_score/{label}", loader) for label in _labels(tasks))
+    return dict(zip(tasks, keys, strict=True))
+
+
+def _labels(names: Iterable[str]) -> list[str]:
+    """The names in letters that every logger takes. One that is then empty or taken gets its number."""
+    labels: list[str] = []
+    for name in names:
+        label = re.sub(r"[^\w.\-]+", "_", name).strip("_")[:120]
+        while label in labels or not label.strip("."):
+            label += f"_{len(labels)}"
+        labels.append(label)
+    return labels
 
 
 def rollout_keys(rollouts: Rollouts) -> list[str]:

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, random_split
 
-from lightning_vla_eval import SamplerPolicy, VLAEvalCallback, split_by_episode
+from lightning_vla_eval import Evaluator, SamplerPolicy, VLAEvalCallback, split_by_episode
+from lightning_vla_eval.evaluation.result import named_loaders
 from lightning_vla_eval.metrics.functional import energy_score
-from tests.toys import Counter, Stream, make_trainer
+from tests.toys import Counter, Flow, FlowWithLoop, Stream, held_out, loader, make_trainer, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:All 8 samples")
 TASKS = ("pick up the bowl", "open <the> drawer?")
@@ -37,7 +39,8 @@ def idle(_):
 
 
 def validated(data, **options):
-    return make_trainer(VLAEvalCallback(idle, **options)).validate(Counter(), DataLoader(data, 7), verbose=False)[0]
+    callback = VLAEvalCallback(idle, **{"action_scale": None} | options)
+    return make_trainer(callback).validate(Counter(), DataLoader(data, 7), verbose=False)[0]
 
 
 def expected(data, part=(...,), scale=1.0):
@@ -72,10 +75,6 @@ def test_a_scale_takes_the_units_out_of_the_scores(wrap):
     assert by_data == pytest.approx(expected(frames(), scale=counted.std(dim=0, correction=0)), rel=1e-5)
 
 
-def test_a_dimension_that_never_varies_is_not_divided_by_zero():
-    assert np.isfinite(validated(frames(units=(1.0, 1.0, 0.0)), action_scale="std")["val/energy_score"])
-
-
 def test_the_standard_error_is_that_of_the_episodes_means_and_not_of_the_frames():
     data = frames(episodes=30)
     by_episode = [expected(data[first : first + 6]) for first in range(0, len(data), 6)]
@@ -102,6 +101,31 @@ def test_held_out_episodes_that_turn_up_in_training_are_reported_once(by_episode
     parts = split_by_episode(data) if by_episode else random_split(data, [50, 10], torch.Generator().manual_seed(0))
     make_trainer(VLAEvalCallback(idle)).fit(Counter(), *(DataLoader(part, 10) for part in parts))
     assert sum("also turn up in training" in str(warning.message) for warning in recwarn) == (not by_episode)
+
+
+def test_a_second_dataset_that_numbers_its_episodes_from_0_is_not_reported(recwarn):
+    make_trainer(VLAEvalCallback(idle)).fit(Counter(), *(DataLoader(frames(seed=seed), 10) for seed in (0, 1)))
+    assert not [warning for warning in recwarn if "held-out" in str(warning.message)]
+
+
+@pytest.mark.parametrize("kind", [Flow, FlowWithLoop])
+@pytest.mark.parametrize("wrap", [dict, lambda loaders: CombinedLoader(loaders, "sequential")])
+def test_the_loaders_names_end_their_keys(kind, wrap):
+    loaders = {"real robot": held_out(5), "real/robot": held_out(6), "sim": held_out(7)}
+    trainer = make_trainer(VLAEvalCallback(), ModelCheckpoint(monitor="val/energy_score/sim"), max_epochs=1)
+    trainer.fit(module := seeded(kind), loader(), wrap(loaders))
+    for name, data in zip(("real_robot", "real_robot_1", "sim"), loaders.values(), strict=True):
+        alone = Evaluator(dataloader=data).evaluate(module.configure_eval_policy()).scores["val/energy_score"]
+        assert trainer.callback_metrics[f"val/energy_score/{name}"].item() == pytest.approx(alone)
+
+
+def test_loaders_without_names_are_numbered_and_a_single_one_has_no_ending():
+    one = held_out()
+    assert (
+        list(named_loaders(CombinedLoader([one, one]))) == list(named_loaders([one, one])) == ["loader_0", "loader_1"]
+    )
+    assert list(named_loaders({"a": [one, one], "b": {"c": list(one)}, "?": one})) == ["a", "a_1", "b_c", "_3"]
+    assert named_loaders({"only": one}) == {"": one}
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -47,7 +47,11 @@ def test_the_backbone_runs_once_a_batch_for_all_samples_and_the_velocity_loss():
 def test_the_toy_s_values_come_out_of_the_whole_pass():
     torch.manual_seed(0)
     data = DataLoader(TensorDataset(torch.zeros(6000), two_modes(6000, 1, 1)), 1000)
-    scores = score(FlowPolicy(two_mode_velocity(0.5), noise_shape=(1, 1), convention="noise_at_zero", steps=50), data)
+    scores = score(
+        FlowPolicy(two_mode_velocity(0.5), noise_shape=(1, 1), convention="noise_at_zero", steps=50),
+        data,
+        action_scale=None,
+    )
     expected = {"action_mse": 1.295, "energy_score": 0.7083, "velocity_loss": 2.43}
     assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=0.06)
 

@@ -7,7 +7,7 @@ import gc
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
@@ -215,27 +215,35 @@ def batch_digest(batch: Any) -> int:
     return derive_seed(*((flat := array.reshape(-1))[:: len(flat) // 256 + 1].tolist() for array in arrays))
 
 
-def signature(loader: DataLoader, in_worker: bool) -> tuple[int, list[int]]:
-    """The base dataset's size, and digests of a few items from across it."""
+def signature(loader: DataLoader, in_worker: bool, key: str | None = None) -> tuple[int, list[int]]:
+    """The base dataset's size, and digests of a few items from across it: of their ``key`` alone, if they have it."""
     size = len(base_dataset(loader))
     items = private_copy(loader, [[index] for index in range(0, size, size // _ITEMS_COMPARED + 1)], in_worker)
     items.num_workers = min(items.num_workers, 1)
     with seeded(items, 0):
-        return size, [batch_digest(item) for item in items]
+        return size, [batch_digest(item.get(key, item) if isinstance(item, Mapping) else item) for item in items]
 
 
 def flatten_loaders(loaders: Any) -> list[Any]:
     """A loader, or a collection of loaders, as a list. A list of anything else is one loader of ready batches."""
-    members = loaders.flattened if is_a(loaders, "CombinedLoader") else loaders
-    members = list(members.values()) if isinstance(members, dict) else members
-    if not is_a(loaders, "CombinedLoader") and not (
-        isinstance(members, list | tuple) and all(map(_is_loader, members))
-    ):
-        members = [] if loaders is None else [loaders]
+    return [loader for _, loader in loaders_with_paths(loaders)]
+
+
+def loaders_with_paths(loaders: Any, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
+    """Each loader of a collection, after the keys of the dicts that it stands in."""
+    if is_a(loaders, "CombinedLoader"):
+        return loaders_with_paths(loaders.iterables, path)
+    if isinstance(loaders, dict):
+        return [each for key, member in loaders.items() for each in loaders_with_paths(member, (*path, str(key)))]
+    if isinstance(loaders, list | tuple) and all(map(_holds_loaders, loaders)):
+        return [each for member in loaders for each in loaders_with_paths(member, path)]
     # Accelerate wraps a loader to pad its last batches, which would count some examples twice.
-    return [getattr(member, "base_dataloader", member) for member in members]
+    return [] if loaders is None else [(path, getattr(loaders, "base_dataloader", loaders))]
 
 
-def _is_loader(member: Any) -> bool:
-    is_batch = isinstance(member, list | tuple) or hasattr(member, "keys") or hasattr(member, "shape")
-    return hasattr(member, "__iter__") and not is_batch
+def _holds_loaders(member: Any) -> bool:
+    """Whether this is a loader or a collection of them, and not a batch."""
+    if isinstance(member, dict | list | tuple):
+        return bool(member) and all(map(_holds_loaders, member.values() if isinstance(member, dict) else member))
+    is_data = isinstance(member, str) or hasattr(member, "keys") or hasattr(member, "shape")
+    return hasattr(member, "__iter__") and not is_data

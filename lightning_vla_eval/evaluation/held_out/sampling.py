@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
+from lightning_vla_eval.evaluation.held_out.actions import ActionCollector
 from lightning_vla_eval.evaluation.held_out.examples import as_list
 from lightning_vla_eval.evaluation.held_out.subset import Batch, HeldOutSet, Read
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, seed_rng
@@ -36,9 +37,10 @@ class Sampler:
         read: Read,
         context: InferenceContext,
         add: Callable[..., None],
-        limit: int | None,
+        collector: ActionCollector | None,
+        is_trial: bool,
     ) -> None:
-        """Give ``Scorer.add`` each of this rank's batches, or the first ``limit``. Every rank must call it."""
+        """Give ``Scorer.add`` and any collector this rank's batches, or for a trial one. Every rank must call it."""
 
         def sample(inputs: tuple[Any, ...], keys: Sequence[int]) -> list[Tensor | None]:
             noise = [context.upload(each) for each in self._noise(keys, getattr(policy, "noise_shape", None))]
@@ -52,7 +54,9 @@ class Sampler:
             context.progress("Held-out data", data.size) as advance,
             context.in_lockstep(sample, data.distributed) as sample_in_lockstep,
         ):
-            for batch in islice(batches, limit):
+            for batch in islice(batches, 1 if is_trial else None):
+                if collector:
+                    collector.add(batch.example.actions, batch.example.mask, batch.rows)
                 add(*_sample_chosen(batch, sample_in_lockstep, context.device))
                 advance(len(batch.keys))
 

@@ -1,10 +1,10 @@
 """Scores a policy's samples with the torchmetrics classes: overall, by task, and with standard errors."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ _WITH_STANDARD_ERROR = ("energy_score", "action_mse", "velocity_loss")
 _SHOWN_EXAMPLES = 4
 #: Batches are scored together up to this many sampled values: on one small batch, torch's overhead exceeds the maths.
 _MOST_HELD_VALUES = 2**20
+#: What each action dimension is divided by: numbers, None for the data's units, or "std" until the data has given them.
+Scale = Sequence[float] | Literal["std"] | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class ScoreOptions:
     """How held-out samples are scored. :class:`Evaluator` describes each field, under the name of its argument."""
 
     num_samples: int = 8
-    action_scale: Any = None
+    action_scale: Scale = "std"
     action_groups: Mapping[str, Sequence[int]] = field(default_factory=dict)
     executed: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
@@ -46,10 +48,10 @@ class ScoreOptions:
             raise InputError(f"num_samples must be at most {MAX_SAMPLES}, got {self.num_samples}.")
         if (scale := self.action_scale) is not None and not (isinstance(scale, str) and scale == "std"):
             if isinstance(scale, str) or not isinstance(scale, Iterable):
-                raise TypeError(f"action_scale must be 'std' or one number for each dimension, got {scale!r}.")
-            object.__setattr__(self, "action_scale", tuple(map(float, scale)))
-            if not all(0 < value < math.inf for value in self.action_scale):
-                raise InputError(f"Each value of action_scale must be positive and finite, got {self.action_scale}.")
+                raise TypeError(f"action_scale must be None, 'std' or one number for each dimension, got {scale!r}.")
+            object.__setattr__(self, "action_scale", numbers := tuple(map(float, scale)))
+            if not all(0 < value < math.inf for value in numbers):
+                raise InputError(f"Each value of action_scale must be positive and finite, got {numbers}.")
         for name, dimensions in self.action_groups.items():
             check_name("A group's name", name)
             if not isinstance(dimensions, Sequence) or not dimensions:
@@ -66,10 +68,10 @@ class ScoreOptions:
             if name in taken or name in ("energy_score_executed", "sampled_chunks", "seconds"):
                 raise InputError(f"val/{name} is logged already. Give your metric another name.")
 
-    def check_fit(self, size: int) -> None:
+    def check_fit(self, size: int, scale: Sequence[float] | None) -> None:
         """Refuse a scale or a group that does not fit actions of this size."""
-        if self.action_scale is not None and len(self.action_scale) != size:
-            raise InputError(f"Actions have {size} dimensions, but action_scale has {len(self.action_scale)} values.")
+        if scale is not None and len(scale) != size:
+            raise InputError(f"Actions have {size} dimensions, but action_scale has {len(scale)} values.")
         for name, group in self.action_groups.items():
             if max(group) >= size:
                 raise InputError(f"Actions have dimensions 0 to {size - 1}, but the group {name!r} names {max(group)}.")
@@ -96,12 +98,18 @@ class HeldOutResult:
         by_task: the energy score, where there are several tasks.
         episodes: those that the examples come from.
         shown: a few samples ``(N, S, H, A)`` and their targets ``(N, H, A)`` to draw, with NaN where masked.
+        scale: what each dimension was divided by, or None.
+        examples: how many were scored.
+        non_finite: how many of them have an unmasked NaN or infinity in their samples, and how many in their target.
     """
 
     scores: dict[str, float]
     by_task: dict[str, float]
     episodes: set[Hashable]
     shown: tuple[np.ndarray, np.ndarray]
+    scale: list[float] | None
+    examples: int
+    non_finite: list[int]
 
 
 class Share(NamedTuple):
@@ -118,6 +126,8 @@ class Share(NamedTuple):
     tasks: list[str | None]
     shown: tuple[np.ndarray, np.ndarray]
     states: list[dict[str, Any]]
+    scale: list[float] | None
+    non_finite: list[int]
 
 
 class Scorer:
@@ -126,9 +136,17 @@ class Scorer:
     Args:
         names: the scores to give, from ``options.names``.
         is_shared: whether other ranks score a part of the data.
+        scale_of: gives the scale for actions of a size. Samples wait while that is ``"std"``, at most until ``share``.
     """
 
-    def __init__(self, options: ScoreOptions, names: list[str], device: torch.device, is_shared: bool) -> None:
+    def __init__(
+        self,
+        options: ScoreOptions,
+        names: list[str],
+        device: torch.device,
+        is_shared: bool,
+        scale_of: Callable[[int], Scale],
+    ) -> None:
         makers: dict[str, Any] = {**SAMPLED, "velocity_loss": VelocityLoss}
         makers |= {name: metric.clone for name, metric in options.metrics.items()}
         self._options, self._metrics = options, {name: makers.get(name, EnergyScore)().to(device) for name in names}
@@ -139,7 +157,11 @@ class Scorer:
             part.distributed_available_fn = lambda: False  # `result` joins the ranks' states
         self._held: list[Sequence[Tensor | None]] = []
         self._form, self._held_values = list[Any](), 0
+        self._waiting: list[list[Any]] = []
+        self._scale_of = scale_of
+        self._scale: list[float] | None = None
         self._rows: list[Tensor] = []
+        self._non_finite: list[Tensor] = []
         self._labels: list[tuple[int, Any, Any]] = []
         self._shown: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -161,11 +183,14 @@ class Scorer:
         episodes, tasks = (_joined_labels([(batch[0], batch[column]) for batch in self._labels]) for column in (1, 2))
         names = [None if task is None else str(task) for task in tasks]
         states = [map_tensors(Tensor.cpu, part.metric_state) for part in self._all_parts] if self._is_shared else []
-        return Share(torch.cat(self._rows).cpu().numpy(), episodes, names, self._shown, states)
+        non_finite = torch.stack(self._non_finite).sum(dim=0).tolist()
+        return Share(torch.cat(self._rows).cpu().numpy(), episodes, names, self._shown, states, self._scale, non_finite)
 
     def result(self, shares: Sequence[Share | None], with_own: bool) -> HeldOutResult | None:
         """The result from every rank's share, or None where no example counts. ``with_own`` adds the user's metrics."""
-        rows, episodes, tasks, shown, states = [*zip(*filter(None, shares), strict=True)] or [()] * 5
+        rows, episodes, tasks, shown, states, scales, non_finite = [*zip(*filter(None, shares), strict=True)] or [
+            ()
+        ] * 7
         if not rows or not (table := np.concatenate(rows))[:, 0, 1].any():
             return None
         for part, *its_states in zip(self._all_parts, *states, strict=True) if self._is_shared else ():
@@ -180,19 +205,27 @@ class Scorer:
                 residuals = totals - counts * totals.sum() / counts.sum()
                 scores[f"{name}_se"] = float(np.sqrt(number / (number - 1) * np.square(residuals).sum()) / counts.sum())
         means = {task: float(total / count) for task, (total, count) in sorted(by_task.items()) if count}
-        return HeldOutResult(scores, means if 1 < len(means) <= MAX_TASKS else {}, set(by_episode), shown[0])
+        means, counts = means if 1 < len(means) <= MAX_TASKS else {}, np.sum(non_finite, axis=0).tolist()
+        return HeldOutResult(scores, means, set(by_episode), shown[0], scales[0], len(table), counts)
 
     def _flush(self) -> None:
-        if not self._held:
-            return
-        joined: list = [None if column[0] is None else torch.cat(column) for column in zip(*self._held, strict=True)]
-        (samples, target, mask), self._held, self._held_values = joined[:3], [], 0
+        """Join the held batches into a block, and score the blocks whose scale is known."""
+        if self._held:
+            columns: Iterable[Any] = zip(*self._held, strict=True)
+            self._waiting.append([None if column[0] is None else torch.cat(column) for column in columns])
+            self._held, self._held_values = [], 0
+        while self._waiting and not isinstance(scale := self._scale_of(self._waiting[0][1].shape[-1]), str):
+            self._scale = None if scale is None else list(map(float, scale))
+            self._update(*self._waiting.pop(0))
+
+    def _update(self, samples: Tensor, target: Tensor, mask: Tensor | None, *velocities: Tensor) -> None:
+        self._non_finite.append(torch.stack([_count_non_finite(each, mask) for each in (samples, target[:, None])]))
         for name in self._options.metrics:
             copies = [each.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in (samples, target)]
             self._metrics[name].update(*copies, torch.ones_like(target).bool() if mask is None else mask.clone())
         scores = self._score(samples, target, mask)
-        if joined[3:]:
-            scores["velocity_loss"] = velocity_losses(*joined[3:])
+        if velocities:  # they are in the model's space, to which the actions' scale does not apply
+            scores["velocity_loss"] = velocity_losses(*velocities)
         for name, each in scores.items():
             self._metrics[name].update(each)
         rows = scores["energy_score"].values.new_zeros(len(target), len(_WITH_STANDARD_ERROR), 2)
@@ -202,10 +235,12 @@ class Scorer:
 
     def _score(self, samples: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, Scores]:
         """Each example's scores by our metrics. Those over whole chunks share their residuals and distances."""
-        self._options.check_fit(target.shape[-1])
-        if self._options.action_scale is not None:
-            scale = torch.tensor(self._options.action_scale, dtype=torch.float32).to(target.device, non_blocking=True)
-            samples, target = samples / scale, target / scale
+        self._options.check_fit(target.shape[-1], self._scale)
+        if self._scale is not None:
+            scale = torch.tensor(self._scale, dtype=torch.float32).to(target.device, non_blocking=True)
+            # The difference comes first, so that an offset such as 2,048 servo ticks costs no precision.
+            target = target.to(torch.promote_types(target.dtype, torch.float32))
+            samples, target = (samples - target[:, None]) / scale, torch.zeros_like(target)
         formulas = [self._metrics[name].formula for name in SAMPLED]
         scores = dict(zip(SAMPLED, score_observations(formulas, samples, target, mask), strict=True))
         for name, (steps, dimensions) in self._options.parts().items():
@@ -214,6 +249,12 @@ class Scorer:
             inputs = samples[part], target[part], None if mask is None else mask[part]
             (scores[name],) = score_observations([self._metrics[name].formula], *inputs)
         return scores
+
+
+def _count_non_finite(chunks: Tensor, mask: Tensor | None) -> Tensor:
+    """The number of rows of ``(B, S, ...)`` with a NaN or an infinity that is not masked."""
+    zero_or_nan = (chunks * 0).sum(dim=1)  # several times as fast as isfinite
+    return (zero_or_nan if mask is None else zero_or_nan.where(mask, 0)).flatten(1).sum(dim=1).isnan().sum()
 
 
 def _parts(metric: Metric) -> list[Metric]:

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out import loaders
 from lightning_vla_eval.evaluation.held_out.examples import Example, as_list
 from lightning_vla_eval.evaluation.inference import Progress, seed_rng
-from lightning_vla_eval.metrics.functional.residuals import full_mask
 from lightning_vla_eval.policy.batches import leaves, map_tensors
 
 MAX_STREAM_EXAMPLES = 1_000_000
@@ -38,13 +37,6 @@ class Batch(NamedTuple):
     example: Example
     keys: Sequence[int]
     rows: list[int] | None = None
-
-
-class ActionStats(NamedTuple):
-    """Each action dimension's standard deviation, which is 1 where it never varies, and the tasks."""
-
-    deviations: list[float]
-    tasks: set[str]
 
 
 class HeldOutSet:
@@ -82,7 +74,6 @@ class HeldOutSet:
         # Of what this rank read in the latest pass, and of what all ranks read in each whole pass.
         self._fingerprint, self._order, self._fingerprints = 0, 0, set[tuple]()
         self._has_repeats = False
-        self._stats: ActionStats | None = None
         self._loader: Any = loader
         self._max_batches, self._needs_copy = max_batches, True
         with loaders.seeded(loader, seed):
@@ -106,18 +97,18 @@ class HeldOutSet:
         with loaders.seeded(self._loader, self.seed), closing(found):
             yield found if self.size else iter(())
 
-    def action_stats(self, read: Read) -> ActionStats:
-        """What the chosen examples hold. The first call reads them, without the model, on every rank together."""
-        if self._stats is None:
-            moments, tasks = zip(*self.distributed.gather(lambda: self._moments(read)), strict=True)
-            counts, means, variances = np.stack([*chain(*moments)], axis=1)
-            weights = counts / np.maximum(counts.sum(axis=0), 1)
-            mean = (weights * means).sum(axis=0)
-            deviations = np.sqrt((weights * (variances + (means - mean) ** 2)).sum(axis=0))
-            self._stats = ActionStats(
-                np.where(deviations <= 1e-7 * abs(mean), 1.0, deviations).tolist(), {*chain(*tasks)}
-            )
-        return self._stats
+    def tasks(self, read: Read) -> set[str]:
+        """The chosen examples' tasks. It reads them all, without the model, on every rank together."""
+
+        def own_tasks() -> set[str]:
+            tasks = set()
+            with self.batches(read) as batches:
+                for example, _, rows in batches:
+                    if example.task is not None:
+                        tasks.update(np.array(as_list(example.task), dtype=str)[rows or slice(None)].tolist())
+            return tasks
+
+        return set().union(*self.distributed.gather(own_tasks))
 
     def has_changed(self, order_matters: bool) -> bool:
         """After a whole pass: whether it read other data than the first did. Every rank must call it."""
@@ -125,19 +116,6 @@ class HeldOutSet:
         parts = self.distributed.gather(lambda: (self._fingerprint, self._order * (order_matters or self._has_repeats)))
         self._fingerprints.add(tuple(map(sum, zip(*parts, strict=True))))
         return len(self._fingerprints) > 1
-
-    def _moments(self, read: Read) -> tuple[list[np.ndarray], set[str]]:
-        """Each batch's count, mean and variance of each action dimension, and the tasks."""
-        moments, tasks = [], set()
-        with self.batches(read) as batches:
-            for example, _, chosen in batches:
-                rows, actions = slice(None) if chosen is None else chosen, example.actions.to("cpu", torch.float64)
-                counts = torch.ones_like(actions).bool() if example.mask is None else full_mask(example.mask, actions)
-                values = np.ma.array(actions[rows].flatten(0, -2).numpy(), mask=~counts[rows].flatten(0, -2).numpy())
-                moments.append(np.ma.stack([values.count(axis=0), values.mean(axis=0), values.var(axis=0)]).filled(0))
-                if example.task is not None:
-                    tasks.update(np.array(as_list(example.task), dtype=str)[rows].tolist())
-        return moments, tasks
 
     def _choose_by_index(self, loader: DataLoader, count: int | None, in_worker: bool) -> None:
         def sample(pool: Sequence[int]) -> Sequence[int]:

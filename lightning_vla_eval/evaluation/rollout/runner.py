@@ -213,6 +213,11 @@ class RolloutRunner:
         done = Done("error", 0, 0.0, str(end)) if isinstance(end, SimulatorError) else end
         return Episode(*which, start.instruction, scene=start.scene, max_steps=int(start.max_steps), **vars(done))
 
+    @property
+    def action_space(self) -> ActionSpace | None:
+        """The bounds of the suite's actions, or None until a worker has started."""
+        return self._pool.action_space
+
 
 def _keep_first(failures: dict[str, tuple[Episode, Replay]], offered: Iterable[tuple[Episode, Replay]]) -> None:
     for episode, replay in offered:
