@@ -4,7 +4,8 @@ With several training seeds an interval is about new seeds and new scenes; with 
 docs/statistics.md gives the formulas and their coverage.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtri, stdtrit
 from scipy.stats import binom
 
-from lightning_vla_eval.analysis.success import SuccessCounts, mean_of
+from lightning_vla_eval.analysis.success import Pairs, SuccessCounts, effective_scenes, mean_of, scene_of
 
 #: The significance level and the power of the paired tests.
 LEVEL = 0.05
@@ -30,8 +31,8 @@ class SeedContrast:
 
     Attributes:
         gap: the side's success rate minus the baseline's.
-        pairs: the episodes that ran without error on both sides.
-        lost, gained: those of them in which only the baseline succeeded, and only the other side.
+        pairs: the distinct scenes of the episodes that count on both sides.
+        lost, gained: those of them on which the baseline succeeded more often, and the other side.
         p, p_holm: the exact McNemar test, and the same after Holm's correction over this seed's conditions.
     """
 
@@ -64,17 +65,19 @@ def contrasts(sides: Sequence[_Sides]) -> list[Contrast]:
     return [replace(contrast, seeds=[family[index] for family in by_seed]) for index, contrast in enumerate(found)]
 
 
-def matched_interval(wins: np.ndarray) -> tuple[float, float]:
+def matched_interval(wins: np.ndarray, worth: float = 1.0) -> tuple[float, float]:
     """The 95% interval of the first side's success rate minus the second's, from matched episodes.
 
     Args:
         wins: ``(2, seeds, episodes)``: 1, 0, or NaN where there is no result. Each seed needs one whole pair.
+        worth: the effective scenes for each episode, which is below 1 where scenes repeat.
     """
     changes = wins[0] - wins[1]
     is_pair = ~np.isnan(changes)
     shared = changes[:, is_pair.all(axis=0)]
     seeds, episodes = shared.shape
-    if episodes < 2:
+    scenes = round(episodes * worth, 9)
+    if scenes < 2:
         return -1.0, 1.0
     by_scene = shared.mean(axis=0)
     variance = by_scene.var(ddof=1) / episodes
@@ -83,10 +86,11 @@ def matched_interval(wins: np.ndarray) -> tuple[float, float]:
         residuals = shared - by_scene - shared.mean(axis=1, keepdims=True) + shared.mean()
         mean_square = (residuals**2).sum() / ((seeds - 1) * (episodes - 1))
         variance = max(0, variance - mean_square / (seeds * episodes))
+    variance *= (episodes - 1) / (scenes - 1)
     # Near a rate of 1 no pair may differ, and every variance is then 0. Two pseudo-pairs keep it above 0.
-    scene_part = stdtrit(episodes - 1, _QUANTILE) * np.sqrt(variance + 2 / episodes**2)
+    scene_part = stdtrit(scenes - 1, _QUANTILE) * np.sqrt(variance + 2 / scenes**2)
     pairs = np.broadcast_to(is_pair.sum(axis=1), (2, seeds))
-    return _interval(wins.sum(axis=2, where=is_pair), pairs, scene_part)
+    return _interval(worth * wins.sum(axis=2, where=is_pair), worth * pairs, scene_part)
 
 
 def counted_interval(successes: np.ndarray, episodes: np.ndarray) -> tuple[float, float]:
@@ -159,23 +163,39 @@ def _contrast_of_counts(side: Sequence[SuccessCounts], baseline: Sequence[Succes
     gap = mean_of(seed.gap for seed in seeds)
     if gap is None:
         return Contrast(seeds)
-    counts = np.array([[(row.successes, row.trials) for row in each] for each in (side, baseline)])
-    return Contrast(seeds, gap, *counted_interval(counts[..., 0], counts[..., 1]))
+    counts = np.array(
+        [[(row.successes, row.trials, row.effective_trials) for row in each] for each in (side, baseline)]
+    )
+    successes, trials, effective = np.moveaxis(counts, -1, 0)
+    return Contrast(seeds, gap, *counted_interval(successes * (effective / trials), effective))
 
 
 def _contrast_of_episodes(side: Sequence[SuccessCounts], baseline: Sequence[SuccessCounts], tests: int) -> Contrast:
-    found = [one.against(other) for one, other in zip(side, baseline, strict=True)]
+    gaps, found, worths = zip(*map(_by_scene, side, baseline), strict=True)
     seeds = [
-        SeedContrast(each.gap, *each, p=mcnemar(each.lost, each.gained)) if each.pairs else SeedContrast(pairs=0)
-        for each in found
+        SeedContrast(gap, pairs, lost, gained, mcnemar(lost, gained)) if pairs else SeedContrast(pairs=0)
+        for gap, (pairs, lost, gained) in zip(gaps, found, strict=True)
     ]
     gap = mean_of(seed.gap for seed in seeds)
     if gap is None:
         return Contrast(seeds)
     flips = float(np.mean([min(each.lost, each.gained) / each.pairs for each in found]))
     keys = list(dict.fromkeys(key for row in baseline for key in row.played or ()))
-    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]))
+    interval = matched_interval(np.stack([_wins(side, keys), _wins(baseline, keys)]), min(worths))
     return Contrast(seeds, gap, *interval, detectable_gap(min(each.pairs for each in found), tests, flips))
+
+
+def _by_scene(side: SuccessCounts, baseline: SuccessCounts) -> tuple[float | None, Pairs, float]:
+    """One seed's gap, its pairs with each scene counted once, and the effective scenes for each episode."""
+    changes = side.changes(baseline)
+    # A condition may pin a start that the reference draws, or the reverse. The side with fewer scenes limits the gap.
+    scenes = min(
+        ([scene_of((row.played or {})[key]) for key in changes] for row in (baseline, side)), key=effective_scenes
+    )
+    totals: Counter[Hashable] = Counter()
+    for scene, change in zip(scenes, changes.values(), strict=True):
+        totals[scene] += change
+    return Pairs.of(changes.values()).gap, Pairs.of(totals.values()), effective_scenes(scenes) / max(1, len(scenes))
 
 
 def _wins(rows: Sequence[SuccessCounts], keys: Sequence[tuple[str, int]]) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Success rates of one model, by condition and training seed, from episodes or from counts."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from scipy.stats import binomtest
+from scipy.special import ndtri
 
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.records import AXES, REFERENCE, Episode
@@ -15,6 +16,10 @@ from lightning_vla_eval.records import AXES, REFERENCE, Episode
 Seed = int | str
 #: For each condition, the reference first, its rows in the order of the seeds.
 Results = dict[str, list["SuccessCounts"]]
+NO_FAIR_SCENE = (
+    f"Every scene of {REFERENCE} is already solved at reset, before the policy acts, so there is no success rate to "
+    "measure. Draw starts away from the goal, or tighten the test of success."
+)
 
 
 def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
@@ -41,15 +46,40 @@ def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tu
         raise InputError(f"successes must not exceed trials, got {successes} of {trials}.")
     if not 0 < confidence < 1:
         raise InputError(f"confidence must lie between 0 and 1, such as 0.95, got {confidence!r}.")
-    low, high = binomtest(int(successes), int(trials)).proportion_ci(confidence, method="wilson")
-    return float(low), float(high)
+    return _wilson(int(successes) / int(trials), int(trials), confidence)
+
+
+def _wilson(rate: float, trials: float, confidence: float = 0.95) -> tuple[float, float]:
+    """The Wilson interval, for a number of trials that need not be whole."""
+    z = float(ndtri(0.5 + 0.5 * confidence))
+    divisor = 2 * (trials + z**2)
+    centre, reach = (2 * trials * rate + z**2) / divisor, z / divisor * math.sqrt(4 * trials * rate * (1 - rate) + z**2)
+    return 0.0 if rate == 0 else centre - reach, 1.0 if rate == 1 else centre + reach
+
+
+def scene_of(episode: Episode) -> Hashable:
+    """What the episodes of one condition share where they repeat a scene. Without a fingerprint, none does."""
+    return episode.task, episode.scene or episode.episode, episode.instruction
+
+
+def effective_scenes(scenes: Iterable[Hashable]) -> float:
+    """How many independent episodes these are worth, if a scene decides its outcome: Kish's ``(sum m)^2 / sum m^2``.
+
+    Here ``m`` is how often each scene stands. It is the number of distinct scenes where all stand equally often.
+
+    Example:
+        >>> effective_scenes("abc"), effective_scenes("ababab"), effective_scenes("aaab")
+        (3.0, 2.0, 1.6)
+    """
+    repeats = Counter(scenes).values()
+    return sum(repeats) ** 2 / max(1, sum(count**2 for count in repeats))
 
 
 class Pairs(NamedTuple):
     """Counts of matched episodes, for one side against a baseline.
 
     Attributes:
-        pairs: the episodes that ran without error on both sides.
+        pairs: the episodes that count on both sides.
         lost: those in which only the baseline succeeded.
         gained: those in which only the other side succeeded.
     """
@@ -63,12 +93,19 @@ class Pairs(NamedTuple):
         """The side's success rate minus the baseline's, ``(gained - lost) / pairs``."""
         return (self.gained - self.lost) / self.pairs if self.pairs else None
 
+    @classmethod
+    def of(cls, changes: Iterable[int]) -> "Pairs":
+        """Count pairs by the sign of each one's change."""
+        signs = Counter((change > 0) - (change < 0) for change in changes)
+        return cls(signs.total(), signs[-1], signs[1])
+
 
 @dataclass(frozen=True)
 class SuccessCounts:
     """One row of a success table: one training seed under one condition.
 
-    Episodes whose simulator broke count in ``errors`` and nowhere else. What they leave undefined is None.
+    Episodes whose simulator broke count in ``errors`` and nowhere else, and those solved at reset count nowhere. What
+    they leave undefined is None. Where scenes repeat, the interval is that of ``effective_trials``.
 
     Attributes:
         condition, axis: the condition's name, and the kind of change that it makes.
@@ -77,7 +114,7 @@ class SuccessCounts:
         errors: the further episodes whose simulator broke.
         timeouts: how many ran out of steps, where that is known.
         played: the trials by task and number, or None where only their counts are known.
-        gap: the rate minus the reference's, over the episodes that ran without error under both.
+        gap: the rate minus the reference's, over the episodes that count under both.
             :func:`factored_rows` fills it in.
 
     Example:
@@ -112,18 +149,31 @@ class SuccessCounts:
         return self._interval[1]
 
     @cached_property
+    def effective_trials(self) -> float:
+        """How many independent trials these are worth: all of them, unless scenes repeat."""
+        return effective_scenes(map(scene_of, self.played.values())) if self.played else self.trials
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether any two of the trials started from the same scene."""
+        return self.effective_trials < self.trials
+
+    @cached_property
     def _interval(self) -> tuple[float, float] | tuple[None, None]:
-        return wilson_interval(self.successes, self.trials) if self.trials else (None, None)
+        return (None, None) if self.rate is None else _wilson(self.rate, self.effective_trials)
 
     def against(self, baseline: "SuccessCounts") -> Pairs:
         """Pair these episodes with a baseline's on the same scenes."""
+        return Pairs.of(self.changes(baseline).values())
+
+    def changes(self, baseline: "SuccessCounts") -> dict[tuple[str, int], int]:
+        """For each episode that counts on both sides: 1 where only this one succeeded, -1 where only the baseline."""
         theirs = baseline.played or {}
-        changes = Counter(
-            (episode.outcome == "success") - (theirs[key].outcome == "success")
+        return {
+            key: (episode.outcome == "success") - (theirs[key].outcome == "success")
             for key, episode in (self.played or {}).items()
             if key in theirs
-        )
-        return Pairs(changes.total(), changes[-1], changes[1])
+        }
 
 
 def factored_rows(episodes: Iterable[Episode]) -> list[SuccessCounts]:
@@ -151,6 +201,7 @@ def selection_score(episodes: Iterable[Episode]) -> float:
 
     It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
     failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
+    Episodes that were solved at reset are left out.
 
     Args:
         episodes: those of one evaluation. Only the reference condition's count.
@@ -165,6 +216,9 @@ def selection_score(episodes: Iterable[Episode]) -> float:
     reference = [episode for episode in episodes if episode.condition == REFERENCE]
     if not reference:
         raise InputError(f"There is no {REFERENCE} episode to score.")
+    reference = [episode for episode in reference if episode.outcome != "solved_at_reset"]
+    if not reference:
+        raise InputError(NO_FAIR_SCENE)
     successes = sum(episode.outcome == "success" for episode in reference)
     tie_break = sum(map(_quality, reference)) / len(reference)
     return (successes + tie_break / 2) / len(reference)
@@ -186,7 +240,7 @@ def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCoun
     for condition, axis in sorted(groups, key=lambda names: _row_order(*names)):
         group = groups[condition, axis]
         ends = Counter(episode.outcome for episode in group)
-        played = {(episode.task, episode.episode): episode for episode in group if episode.outcome != "error"}
+        played = {(e.task, e.episode): e for e in group if e.outcome not in ("error", "solved_at_reset")}
         if len({episode.order for episode in group}) != len(group):
             raise InputError(f"An episode of {condition} stands twice: these are several evaluations, not one.")
         rows.append(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast, contrasts
-from lightning_vla_eval.analysis.success import Results, SuccessCounts, listed, mean_of, seeds_of
+from lightning_vla_eval.analysis.success import Results, SuccessCounts, count_successes, listed, mean_of, seeds_of
 from lightning_vla_eval.records import Episode
 
 
@@ -70,7 +70,7 @@ def breakdown(seeds: Sequence[SuccessCounts], by: Literal["suite", "task"]) -> l
     parts = []
     for name, by_seed in groups.items():
         rates = [
-            SuccessCounts(row.condition, row.axis, row.seed, sum(e.outcome == "success" for e in its), len(its))
+            count_successes(its, row.seed)[0] if its else SuccessCounts(row.condition, row.axis, row.seed, 0, 0)
             for row, its in zip(seeds, by_seed, strict=True)
         ]
         instruction, *others = {episode.instruction for its in by_seed for episode in its}

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any, Literal
 
-Outcome = Literal["success", "timeout", "failure", "error"]
+Outcome = Literal["success", "timeout", "failure", "error", "solved_at_reset"]
 #: The name of the condition that gaps are measured from.
 REFERENCE = "in_distribution"
 #: The axes in the order of a table's rows. A suite may name further ones.
@@ -36,7 +36,8 @@ class Episode:
         suite, condition, axis, task, episode: which episode it was. ``episode`` is its number within the task.
         instruction: what the policy was told.
         outcome: ``"timeout"`` is out of steps; ``"failure"`` is any other bad end, non-finite actions and unstable
-            physics included; ``"error"`` is a broken simulator, which says nothing about the policy.
+            physics included; ``"error"`` is a broken simulator, which says nothing about the policy. Nor does
+            ``"solved_at_reset"``: a scene that was solved before the policy acted.
         steps: the control steps that ran, out of ``max_steps``.
         scene: a fingerprint of the start state.
         progress: how near the task was to done at the end, from 0 to 1.

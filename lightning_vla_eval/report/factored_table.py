@@ -37,6 +37,7 @@ def _grid(rows: Sequence[SuccessCounts]) -> list[list[str]]:
     lines = [["condition", "axis", "successes", "rate", "95% interval", "gap", "errors"]]
     for row in rows:
         rate, interval = ("-", "-") if row.rate is None else (f"{row.rate:.2f}", f"{row.low:.2f} to {row.high:.2f}")
-        gap = "" if row.condition == REFERENCE else "-" if row.gap is None else f"{row.gap:+.2f}"
+        # Adding 0 turns a gap that rounds to -0 into 0.
+        gap = "" if row.condition == REFERENCE else "-" if row.gap is None else f"{round(row.gap, 2) + 0.0:+.2f}"
         lines.append([row.condition, row.axis, f"{row.successes}/{row.trials}", rate, interval, gap, str(row.errors)])
     return lines if any(row.errors for row in rows) else [cells[:-1] for cells in lines]

@@ -1,13 +1,13 @@
 """A report as tables of text, which the terminal, Markdown, LaTeX and HTML all show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_vla_eval.analysis import SuccessCounts
 from lightning_vla_eval.analysis.curves import Curves
 from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast
 from lightning_vla_eval.analysis.success import listed
-from lightning_vla_eval.analysis.summary import Part
+from lightning_vla_eval.analysis.summary import ConditionSummary, Part
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.loading import Source
 
@@ -22,6 +22,8 @@ _TESTS = (
     "Each seed apart: the episodes lost/gained, and the exact McNemar p value after Holm's correction over the "
     "conditions ({count}). Detectable: the smallest true gap that one seed's episodes would show 4 times in 5."
 )
+_REPEATS = " Scenes repeat, and the intervals are only as narrow as the distinct scenes allow."
+_REPEATS_IN_TESTS = " A scene that repeats counts once, as lost or gained by the balance of its episodes."
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def result_tables(report: Report) -> list[Table]:
     """The tables of rollouts that have any rows: rates, gaps, tests, suites, tasks and the baseline's."""
     if not report.conditions:
         return []
-    seeds = [f"seed {seed}" for seed in report.seeds]
+    seeds = [seed if isinstance(seed, str) else f"seed {seed}" for seed in report.seeds]
     found = [_rates(report, seeds), _gaps(report, seeds), *([_tests(report, seeds)] if report.source.chosen else [])]
     if len(report.suites) > 1:
         found.append(_parts("suite", report.suites, seeds))
@@ -99,6 +101,7 @@ def _rates(report: Report, seeds: list[str]) -> Table:
     sizes = [seed.trials for row in report.conditions for seed in row.seeds]
     rows = [[row.condition, row.axis, _number(row.mean, ".3f"), *map(_rate, row.seeds)] for row in report.conditions]
     caption = f"Each training seed's success rate in {_span(sizes)} episodes, with its 95% Wilson interval."
+    caption += _REPEATS * _has_repeats(report.conditions)
     return Table("Success", ["condition", "axis", "mean", *seeds], rows, 2, caption)
 
 
@@ -121,7 +124,7 @@ def _tests(report: Report, seeds: list[str]) -> Table:
     share = "Time-outs: the share of failures that ran out of steps."
     if not others:
         return Table("Time-outs", ["condition", "time-outs"], [[rows[0][0], rows[0][-1]]], 1, share)
-    caption = f"{_TESTS.format(count=len(others))} {share}"
+    caption = f"{_tests_caption(report, len(others))} {share}"
     return Table("Paired tests and failures", ["condition", *seeds, "detectable", "time-outs"], rows, 1, caption)
 
 
@@ -129,6 +132,7 @@ def _parts(kind: str, parts: Sequence[Part], seeds: list[str]) -> Table:
     rows = [[part.name, _number(part.mean, ".3f"), *map(_rate, part.seeds)] for part in parts]
     sizes = [seed.trials for part in parts for seed in part.seeds] or [0]
     caption = f"The reference condition, in {_span(sizes)} episodes for each seed, with 95% Wilson intervals."
+    caption += _REPEATS * _has_repeats(parts)
     return Table(f"Success by {kind}", [kind, "mean", *seeds], rows, 1, caption)
 
 
@@ -166,9 +170,17 @@ def _comparison(report: Report, seeds: list[str]) -> list[Table]:
             ["condition", *seeds, "detectable"],
             tests,
             1,
-            _TESTS.format(count=len(rows)),
+            _tests_caption(report, len(rows)),
         ),
     ]
+
+
+def _has_repeats(rows: Iterable[ConditionSummary | Part]) -> bool:
+    return any(seed.has_repeats for row in rows for seed in row.seeds)
+
+
+def _tests_caption(report: Report, count: int) -> str:
+    return _TESTS.format(count=count) + _REPEATS_IN_TESTS * _has_repeats(report.conditions)
 
 
 def _scope(report: Report, has_records: bool) -> str:
@@ -179,7 +191,8 @@ def _scope(report: Report, has_records: bool) -> str:
 
 
 def _contrast(contrast: Contrast) -> list[str]:
-    interval = _UNKNOWN if contrast.low is None else f"{contrast.low:+.2f} to {contrast.high:+.2f}"
+    ends = contrast.low, contrast.high
+    interval = _UNKNOWN if contrast.low is None else " to ".join(_number(end, "+.2f") for end in ends)
     return [_number(contrast.gap, "+.3f"), interval, *(_number(seed.gap, "+.2f") for seed in contrast.seeds)]
 
 
@@ -204,8 +217,9 @@ def _rate(seed: SuccessCounts) -> str:
 def _number(value: float | None, style: str) -> str:
     if value is None:
         return _UNKNOWN
-    # Zero has no sign, nor has a sum that misses it by its last bit.
-    return format(value, style) if abs(value) > 1e-12 else format(0, style.lstrip("+"))
+    # What rounds to zero has no sign.
+    text = format(value, style)
+    return text if text.strip("+-0.%") else text.lstrip("+-")
 
 
 def _span(values: Sequence[int]) -> str:
