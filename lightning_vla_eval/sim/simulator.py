@@ -4,11 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.records import Outcome
+from lightning_vla_eval.sim.solved import looks_solved, starts_solved
 from lightning_vla_eval.sim.suite import Environment, Observation, Scene, Start, Suite
 
 
@@ -119,17 +121,31 @@ class Simulator:
             case Replay(job, actions):
                 return self._film(job, actions)
 
-    def _reset(self, job: Job) -> None:
-        self._steps, self._start = 0, self.env.reset(job.scene, self._conditions[job.condition])
+    def _reset(self, job: Job) -> Start:
+        self._job, self._steps, self._start = job, 0, self.env.reset(job.scene, self._conditions[job.condition])
+        return self._start
 
     def _act(self, actions: np.ndarray) -> Observed | Done:
         first_seen = len(actions) - len(self._history)
         for index, action in enumerate(actions):
-            if done := self._step(action):
+            if done := self._step(action) if self._steps else self._first_step(action):
                 return done
             if index >= first_seen:
                 self._history.append(self._observe())
         return Observed(self._recent(), self._start)
+
+    def _first_step(self, action: np.ndarray) -> Done | None:
+        """A step that also ends an episode whose scene starts solved."""
+        if self._start.solved:
+            return Done("solved_at_reset", 0, 0.0)
+        done = self._step(action.copy())  # the environment may write to it
+        if self._start.solved is not None or not looks_solved(self.env, done.outcome if done else None):
+            return done
+        reset = partial(self._reset, self._job)
+        if starts_solved(self.env, reset, action):
+            return Done("solved_at_reset", 0, 0.0)
+        reset()
+        return self._step(action)
 
     def _step(self, action: np.ndarray) -> Done | None:
         # MuJoCo takes a NaN control without complaint, so it is stopped here.

@@ -13,6 +13,8 @@ from lightning_vla_eval.records import REFERENCE
 
 Observation = dict[str, np.ndarray]
 IMAGE_PREFIX = "observation.images."
+#: In a scene's fingerprint, it stands before a hash of frames, which a change of camera alters in the same scene.
+IMAGE_MARK = "+image:"
 SPLITS = ("validation", "selection", "test")
 
 
@@ -75,8 +77,11 @@ class Start:
 
     Args:
         instruction: the policy's prompt.
-        scene: a :func:`fingerprint` of the start state.
+        scene: a :func:`fingerprint` of all that varies between starts, the goal included. Episodes of a task with the
+            same fingerprint and instruction count as one scene in intervals and tests. Empty means unknown.
         max_steps: the episode's budget in control steps.
+        solved: whether the task is done already, in which case the episode counts in no rate. With None, a scene that
+            looks solved after its first step is tried again with other actions.
 
     Example:
         >>> Start("push the red puck", fingerprint(np.zeros(2)), max_steps=100).max_steps
@@ -86,6 +91,7 @@ class Start:
     instruction: str
     scene: str
     max_steps: int
+    solved: bool | None = None
 
 
 def fingerprint(*state: np.ndarray) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval._rng import isolate_globals
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Condition, Observation, Scene, Start, Suite
-from lightning_vla_eval.sim.simulator import Job, Observed, Simulator, play_episode
-from lightning_vla_eval.sim.suite import IMAGE_PREFIX
+from lightning_vla_eval.sim.simulator import Done, Job, Observed, Reset, Simulator, Step, play_episode
+from lightning_vla_eval.sim.solved import zero_action
+from lightning_vla_eval.sim.suite import IMAGE_MARK, IMAGE_PREFIX
 
 _ASPECTS = ("instruction", "start", "states", "images", "progress", "budget")
 #: The aspects that a condition may change, by its axis. It must change the first. A new instruction may set another
@@ -138,13 +139,11 @@ def _alike(traces: dict[Scene, _Trace]) -> list[str]:
 
 
 def _solved(simulator: Simulator, condition: Condition, scenes: list[Scene]) -> list[str]:
-    """A problem if one zero action solves any of the scenes."""
-    solved = []
+    """A problem if doing nothing solves any of the scenes."""
+    idle, solved = Step(zero_action(**vars(simulator.action_space))[None]), []
     for scene in scenes:
-        simulator.env.reset(scene, condition)
-        # A simulator reports success only after a step.
-        outcome = simulator.env.step(np.zeros(len(simulator.env.action_low)))
-        if outcome == "success" or simulator.env.progress() >= 1:
+        simulator.handle(Reset(Job(scene, condition.name), history=1))
+        if isinstance(end := simulator.handle(idle), Done) and end.outcome == "solved_at_reset":
             solved.append(scene)
     if not solved:
         return []
@@ -214,7 +213,7 @@ def _differences(one: _Trace, other: _Trace) -> list[str]:
     keys = {key for a, b in pairs for key in a.keys() | b.keys() if not _same(key, a.get(key), b.get(key))}
     differs = {
         "instruction": one.start.instruction != other.start.instruction,
-        "start": one.start.scene != other.start.scene,
+        "start": one.start.scene.partition(IMAGE_MARK)[0] != other.start.scene.partition(IMAGE_MARK)[0],
         "states": any(not key.startswith(IMAGE_PREFIX) for key in keys - {_TRUE_STATE}),
         "images": any(key.startswith(IMAGE_PREFIX) for key in keys),
         "progress": one.end != other.end or _TRUE_STATE in keys,

@@ -1,12 +1,14 @@
 import json
 import os
 import random
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.wrappers import TimeLimit, TransformObservation
 
+from lightning_vla_eval import check_suite
 from lightning_vla_eval.sim.worker import SimulatorError
 from lightning_vla_eval.suites import GymCondition, GymSuite, gl
 from lightning_vla_eval.suites.gym import mass
@@ -121,10 +123,50 @@ def test_frames_are_drawn_only_when_the_policy_reads_them():
     assert seen[0]["observation.state"].shape == (1, 2) and seen[0]["task"] == ["pull"]
 
 
-def test_actions_are_clipped_to_the_envs_bounds():
-    env = begin(GymSuite(sled))
+class Strict(gymnasium.ActionWrapper):
+    def action(self, action):
+        assert self.action_space.contains(action)
+        return action
+
+
+@pytest.mark.parametrize(("make_env", "arrives"), [(sled, 2.5), (lambda: Strict(sled()), 1.0)])
+def test_actions_are_clipped_only_for_an_env_that_raises_on_others(make_env, arrives):
+    env = begin(GymSuite(make_env))
     env.step(np.array([2.5]))
-    assert env.instance.env.unwrapped.actions == [1.0]
+    assert env.instance.env.unwrapped.actions == [arrives]
+
+
+class Marked(gymnasium.Wrapper):
+    """Always starts at 0, and puts one of ``choices`` goals in the model or in the image alone."""
+
+    def __init__(self, where, choices, brightness=1):
+        super().__init__(sled(draws="sketch"))
+        self.where, self.choices, self.brightness = where, choices, brightness
+
+    def reset(self, *, seed=None, options=None):
+        first = self.env.reset(seed=seed, options={"x": 0.0})
+        self.goal = self.np_random.integers(self.choices)
+        self.unwrapped.model.site_pos[0, 1] = 1e-6 * self.goal * (self.where == "model")
+        return first
+
+    def render(self):
+        return np.resize(np.array([self.goal * (self.where == "image") * self.brightness]).view(np.uint8), (4, 4, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Scenes repeat")
+@pytest.mark.parametrize(
+    ("where", "choices", "scenes"),
+    [("model", 10**5, 20), ("model", 3, 3), ("image", 10**5, 20), ("image", 3, 3), ("", 3, 1)],
+)
+def test_fingerprints_tell_apart_just_the_scenes_that_differ(where, choices, scenes):
+    brighter = GymCondition("brighter", "lighting", kwargs={"brightness": 2})
+    suite = GymSuite(partial(Marked, where, choices), [brighter], render="front", reuse_env=True)
+    assert len({episode.scene for episode in play(suite, episodes=20, conditions=[])}) == scenes
+    assert "start" not in check_suite(suite, steps=1).changes["brighter"]
+
+
+def test_a_fingerprint_that_tells_scenes_apart_is_that_of_stored_results():
+    assert play(GymSuite(sled), episodes=1)[0].scene == "5e6a963e4be37e15"
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,54 @@
 """A Gymnasium env as an ``Environment``, and the checks that it must pass before any episode is played."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import gymnasium
 import numpy as np
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.sim import Condition, Environment, Observation, Scene, Start, fingerprint
+from lightning_vla_eval.sim import Condition, Environment, Observation, Scene, Start
 from lightning_vla_eval.sim.simulator import ActionSpace
+from lightning_vla_eval.sim.solved import zero_action
 from lightning_vla_eval.sim.suite import IMAGE_PREFIX
 from lightning_vla_eval.suites.gym.conditions import GymCondition
+from lightning_vla_eval.suites.gym.fingerprints import Coverage, choose_coverage
 from lightning_vla_eval.suites.gym.instance import Instance
 from lightning_vla_eval.suites.gym.observations import convert, text_in
 from lightning_vla_eval.suites.gym.settings import GymSettings, Step
 
+_SAMPLED_SCENES = 12
+
+
+class Traits(NamedTuple):
+    """What a trial of the reference env shows.
+
+    Attributes:
+        actions: its action space.
+        coverage: what its fingerprints must cover.
+        refuses_outside: whether it raises on an action outside its space.
+    """
+
+    actions: ActionSpace
+    coverage: Coverage
+    refuses_outside: bool
+
 
 class GymEnvironment(Environment):
     """An ``Environment`` that builds the user's env for each episode, or with ``reuse_env`` for each condition.
+
+    Args:
+        coverage: what the fingerprints cover.
+        clips: clip actions to the action space.
 
     Attributes:
         last_step: what the env last returned, or None before an episode's first action.
         is_success: whether the env reported success at that step, or None where it said nothing.
     """
 
-    def __init__(self, suite: GymSettings) -> None:
-        self._suite = suite
+    def __init__(self, suite: GymSettings, coverage: Coverage | None = None, clips: bool = False) -> None:
+        self._suite, self._coverage, self._clips = suite, coverage or Coverage(), clips
         self._instance: Instance | None = None
         self.last_step: Step | None = None
         self.is_success: bool | None = None
@@ -40,19 +62,26 @@ class GymEnvironment(Environment):
         condition = cast(GymCondition, condition)
         if not (self._suite.reuse_env and self._instance and self._instance.condition is condition):
             self._build(condition)
-        seed = int(scene.rng().integers(2**31))
-        raw, info = self.instance.reset(seed)
+        return self.restart(scene)
+
+    def restart(self, scene: Scene) -> Start:
+        """Reset the env that is built already."""
+        self._seed = int(scene.rng().integers(2**31))
+        raw, info = self.instance.reset(self._seed)
         self._seen, self._steps, self.last_step, self.is_success = convert(raw), 0, None, None
-        states = [value for key, value in self._seen.items() if not key.startswith(IMAGE_PREFIX)]
-        self.instance.draws |= len(states) < len(self._seen)
-        if (data := self.instance.data) is not None:
-            states.append(data.qpos)
-        # Never the images, which a change of camera alters in the same scene.
-        return Start(self._instruction(raw, info), fingerprint(*(states or [np.array(seed)])), self._max_steps)
+        self.instance.draws |= any(key.startswith(IMAGE_PREFIX) for key in self._seen)
+        # Only a True is believed, as many envs put a fixed False into the info of a reset.
+        key, ends_at_once = self._suite.success, self._suite.success_at == "any"
+        solved = True if ends_at_once and isinstance(key, str) and np.array_equal(info.get(key, 0), 1) else None
+        return Start(self._instruction(raw, info), self.fingerprint(self._coverage), self._max_steps, solved)
+
+    def fingerprint(self, coverage: Coverage) -> str:
+        """The fingerprint of the start that the env was just reset to."""
+        return coverage.fingerprint(self._seed, self._seen, self.instance.data, self.observe)
 
     def step(self, action: np.ndarray) -> Literal["success", "failure"] | None:
-        command = action.clip(self.action_low, self.action_high).astype(self._space.dtype).reshape(self._space.shape)
-        step = self.instance.step(command)
+        command = action.clip(self.action_low, self.action_high) if self._clips else action
+        step = self.instance.step(command.astype(self._space.dtype).reshape(self._space.shape))
         self._seen = convert(step.observation)
         self._steps += 1
         if self._is_unstable():
@@ -124,31 +153,50 @@ class GymEnvironment(Environment):
         return any(np.isnan(value).any() for value in self._seen.values() if value.dtype.kind == "f")
 
 
-def validate_conditions(suite: GymSettings) -> ActionSpace:
+def validate_conditions(suite: GymSettings) -> Traits:
     """Check that each condition can be built, keeps the reference's shapes and reports success.
 
     A fault that was found only later would be recorded as a broken simulator.
 
     Returns:
-        The reference condition's action space.
+        The reference condition's traits.
     """
     reference = None
     for condition in suite.conditions:
         try:
             with closing(GymEnvironment(suite)) as env:
                 shapes = _validate_condition(suite, env, condition)
+                if reference is None:
+                    reference, traits = shapes, _traits(suite, env)
         except Exception as error:
             if reference is None:
                 raise
             raise InputError(f"The condition {condition.name!r} cannot run. {type(error).__name__}: {error}") from error
-        if reference is None:
-            reference, actions = shapes, ActionSpace(env.action_low, env.action_high)
         if shapes != reference:
             raise InputError(
                 f"Conditions share a batch, so they need the same shapes: the reference has {reference}, "
                 f"but {condition.name!r} has {shapes}."
             )
-    return actions
+    return traits
+
+
+def _traits(suite: GymSettings, env: GymEnvironment) -> Traits:
+    """Try a built env on a few scenes, and on an action outside its space."""
+
+    def sample(coverages: Sequence[Coverage]) -> list[list[str]]:
+        found: list[list[str]] = [[] for _ in coverages]
+        for number in range(_SAMPLED_SCENES):
+            env.restart(Scene(0, "validation", suite.tasks[0].name, number))
+            for fingerprints, coverage in zip(found, coverages, strict=True):
+                fingerprints.append(env.fingerprint(coverage))
+        return found
+
+    actions, coverage = ActionSpace(env.action_low, env.action_high), choose_coverage(sample)
+    try:
+        env.step(np.where(np.isfinite(actions.high), actions.high + 1.0, np.nan_to_num(actions.low, neginf=0) - 1.0))
+    except Exception:
+        return Traits(actions, coverage, refuses_outside=True)
+    return Traits(actions, coverage, refuses_outside=False)
 
 
 def _validate_condition(suite: GymSettings, env: GymEnvironment, condition: GymCondition) -> dict[str, tuple[int, ...]]:
@@ -163,7 +211,7 @@ def _validate_condition(suite: GymSettings, env: GymEnvironment, condition: GymC
     keys: set[str] = set()
     # To the end if need be, as some envs report only at the last step.
     for _ in range(start.max_steps):
-        outcome = env.step(np.zeros(len(env.action_low)))
+        outcome = env.step(zero_action(env.action_low, env.action_high))
         if env.is_success is not None or env.last_step is None:  # no last step: the physics blew up
             return shapes | {"action": env.action_low.shape}
         keys.update(env.last_step.info)

@@ -4,14 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_vla_eval._arguments import check_choice, check_count
 from lightning_vla_eval.sim import IN_DISTRIBUTION, Environment, Suite
-from lightning_vla_eval.sim.simulator import ActionSpace
 from lightning_vla_eval.suites.gl import variables_if_available
 from lightning_vla_eval.suites.gym.conditions import GymCondition
 from lightning_vla_eval.suites.gym.settings import Step, packed_registry
+
+if TYPE_CHECKING:
+    from lightning_vla_eval.suites.gym.environment import Traits
 
 _REFERENCE = GymCondition(IN_DISTRIBUTION.name, IN_DISTRIBUTION.axis)
 
@@ -20,7 +22,7 @@ class GymSuite(Suite):
     """A suite of one task, played in a Gymnasium env whose action space is a Box.
 
     The policy gets the env's observation in LeRobot's keys: ``observation.state`` for the main vector, and
-    ``observation.images.<name>`` for each image. Actions are clipped to the Box. docs/your-scene.md has the details.
+    ``observation.images.<name>`` for each image. Actions reach it as they are. docs/your-scene.md has the details.
 
     Args:
         make_env: builds one env. It runs in the worker processes, and may be a lambda.
@@ -85,18 +87,18 @@ class GymSuite(Suite):
         self.reuse_env, self.envs_per_worker = reuse_env, envs_per_worker
         #: The registry of the process that pickled this suite.
         self.registry: dict[str, bytes] = {}
-        self._actions: ActionSpace | None = None
+        self._traits: Traits | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"registry": self.registry | packed_registry(), "_actions": None}
+        return vars(self) | {"registry": self.registry | packed_registry(), "_traits": None}
 
     def make_env(self) -> Environment:
         # Imported here, so that only the processes that simulate load Gymnasium.
         from lightning_vla_eval.suites.gym.environment import GymEnvironment, validate_conditions
 
-        self._actions = self._actions or validate_conditions(self)  # once in each process
-        env = GymEnvironment(self)
-        env.action_low, env.action_high = self._actions.low, self._actions.high
+        self._traits = self._traits or validate_conditions(self)  # once in each process
+        env = GymEnvironment(self, self._traits.coverage, self._traits.refuses_outside)
+        env.action_low, env.action_high = self._traits.actions.low, self._traits.actions.high
         return env
 
     def worker_environment(self, worker: int) -> dict[str, str]:

@@ -82,10 +82,10 @@ class LiberoEnvironment(Environment):
             self.cameras.invalidate()
         self._progress = Progress(world)
         sentence = reword(world.task.instruction, condition.wording)
-        return Start(sentence, world.fingerprint(), self._suite.settings.max_steps[world.task.suite])
+        return Start(sentence, world.fingerprint(), self._suite.settings.max_steps[world.task.suite], world.is_solved())
 
     def step(self, action: np.ndarray) -> Literal["success", "failure"] | None:
-        command = action.astype(np.float64).clip(-1, 1)
+        command = action.astype(np.float64).clip(-1, 1)  # as robosuite's controller does, but before the arm is slowed
         command[:6] *= self._condition.arm_speed
         world = self.world
         world.step(command)

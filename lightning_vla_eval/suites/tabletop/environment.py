@@ -100,7 +100,7 @@ class TabletopEnvironment(Environment):
         self._jitter = scene.rng("jitter") if condition.camera_jitter else None
         self._shake_camera()
         sentence = instruction(condition.wording, layout.template, layout.target, layout.zone)
-        return Start(sentence, fingerprint(self._qpos), MAX_STEPS)
+        return Start(sentence, fingerprint(self._qpos), MAX_STEPS, solved=self._start_distance <= ZONE_RADIUS)
 
     def step(self, action: np.ndarray) -> Literal["success", "failure"] | None:
         self._ctrl[:] = [min(max(value, -1.0), 1.0) * self._condition.pusher_speed for value in action.tolist()]
