@@ -73,7 +73,8 @@ def test_each_episode_runs_its_own_actions_and_no_leftovers():
     with pytest.warns(UserWarning, match=r"far outside.*\[-1, 1\], and came in \[1e\+03") as caught:
         episodes, notes = noted(SamplerPolicy(echo), execute=8, episodes=20)
     assert len(caught) == 1 and min(episode.steps for episode in episodes) == 3
-    actions = [note[1:] for note in notes if note[0] == "step"]
+    # Without the one episode that is played again with its actions clipped.
+    actions = [note[1:] for note in notes if note[0] == "step" and note[3] != 1]
     assert len(actions) == sum(episode.steps for episode in episodes)
     assert all(action == 1000 * (episode + 1) + step for (_, episode), step, action in actions)
 
@@ -108,7 +109,8 @@ def test_batches_are_full_and_prepared():
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_non_finite_action_is_a_failure(value):
-    episodes = run_rollouts(constant_policy(value), slider())
+    with pytest.warns(UserWarning, match="non-finite actions .* in 18 episodes"):
+        episodes = run_rollouts(constant_policy(value), slider())
     assert {(e.outcome, e.steps, e.detail) for e in episodes} == {("failure", 0, "non-finite action")}
 
 

@@ -7,13 +7,11 @@ what stays the same counts as evidence, and where there is too little of it noth
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from lightning_vla_eval.policy.batches import leaves
-from lightning_vla_eval.sim.simulator import ActionSpace
 
 # What datasets add for their own use, and no simulator could give.
 _BOOKKEEPING = ("index", "_is_pad", "timestamp", "reward", "done", "success")
@@ -34,22 +32,6 @@ _MOST_ROWS = 32
 _TELLING_SHARE = 0.05
 _LEAST_STATE_ROWS = 4
 _LONGEST_STATE = 128
-
-
-def actions_out_of_range(actions: np.ndarray, space: ActionSpace) -> str | None:
-    """Say so where many values of some dimension lie over twice its whole range outside it, as in another unit."""
-    margin = 2 * (space.high - space.low)
-    is_far = np.isfinite(actions) & ((actions < space.low - margin) | (actions > space.high + margin))
-    far = is_far.reshape(-1, len(margin)).mean(axis=0)
-    if far.max() < 0.25:
-        return None
-    worst = int(far.argmax())
-    values = actions[..., worst]
-    return (
-        f"The policy's actions lie far outside the environment's range: dimension {worst} should be in "
-        f"[{space.low[worst]:g}, {space.high[worst]:g}], and came in [{np.nanmin(values):.3g}, "
-        f"{np.nanmax(values):.3g}]. Are they still in the model's space, or in another unit?"
-    )
 
 
 def observation_mismatches(held_out: Any, rollout: Any) -> list[str]:

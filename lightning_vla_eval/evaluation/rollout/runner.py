@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from loky import cpu_count
 
-from lightning_vla_eval.evaluation.checks.conventions import actions_out_of_range
+from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.analysis.cautions import cautions_by_kind
+from lightning_vla_eval.analysis.success import NO_FAIR_SCENE
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, progress_bar, torch_threads
 from lightning_vla_eval.evaluation.rollout.actor import Actor
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode, Scheduler, share
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
+from lightning_vla_eval.evaluation.rollout.trials import ActionLog, Trials
 from lightning_vla_eval.policy.protocol import Policy
-from lightning_vla_eval.records.types import Episode, as_stored
+from lightning_vla_eval.records.types import REFERENCE, Episode, as_stored
 from lightning_vla_eval.sim.pool import WorkerPool
 from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Video
 from lightning_vla_eval.sim.worker import SimulatorError
@@ -49,6 +52,9 @@ class RolloutRunner:
         rollouts: what to play, by default on the ``"test"`` split.
         distributed: the processes that share the episodes; by default this one alone.
 
+    Attributes:
+        findings: the warnings about the actions' convention given so far, by kind. Clear it to be warned anew.
+
     Example:
         >>> from lightning_vla_eval import SamplerPolicy
         >>> from lightning_vla_eval.suites import Tabletop
@@ -75,7 +81,10 @@ class RolloutRunner:
         self._threads = cores if "OMP_NUM_THREADS" in os.environ else max(1, cores - usual)
         self._axes = {condition.name: condition.axis for condition in suite.conditions}
         self._suites = {task.name: task.suite or suite.name for task in suite.tasks}
-        self._has_warned_of_range = False
+        self._trials = Trials(self._pool, self._simulators)
+        self.findings: dict[str, str] = {}
+        self._cautions: dict[str, str] = {}
+        self._has_solved_starts = False
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -102,34 +111,44 @@ class RolloutRunner:
             policy: what to play.
             context: the device and precision; by default those of the policy's weights.
             jobs: play these in place of ``rollouts.jobs()``.
-            on_episode: is given each of this rank's episodes as it ends.
+            on_episode: is given each of this rank's episodes as it ends, and again if it then proves solved at reset.
             inspect: is shown the policy's first batch of observations.
+
+        Raises:
+            InputError: where every scene of the reference condition is solved at reset.
         """
         ranks, where = self._ranks, context or InferenceContext.of(policy)
         own = self._jobs if jobs is None else share(jobs, ranks.rank, ranks.size)
 
-        def play_share() -> RolloutResult:
-            result = RolloutResult([], {}, {})
+        def play_share() -> tuple[RolloutResult, dict[str, str], bool]:
+            result, actions = RolloutResult([], {}, {}), ActionLog()
             with (
-                self._scheduler(policy, where, inspect) as (scheduler, actor),
+                self._scheduler(policy, where, inspect, actions) as (scheduler, actor),
                 where.progress("Rollouts", len(own)) as advance,
             ):
                 for running, end in scheduler.play(own):
                     result.episodes.append(episode := self._record(running, end))
                     on_episode(episode)
+                    actions.note_end(running, end)
                     if episode.outcome in ("timeout", "failure"):
                         _keep_first(result.failures, [(episode, Replay(running.job, np.concatenate(running.chunks)))])
                     advance(1)
             ran: dict = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
             ran |= {"workers": self._pool.processes, "timeout": float(self._pool.timeout)}
             result.protocol = self.rollouts.protocol() | as_stored(ran)
-            return result
+            self._has_solved_starts |= any(episode.outcome == "solved_at_reset" for episode in result.episodes)
+            return result, actions.conventions(self._trials, is_whole=True), self._has_solved_starts
 
-        result, *others = ranks.gather(play_share)
+        (result, *others), findings, has_solved_starts = zip(*ranks.gather(play_share), strict=True)
         for part in others:
             result.episodes += part.episodes
             _keep_first(result.failures, part.failures.values())
         result.episodes.sort(key=lambda episode: episode.order)
+        if any(has_solved_starts):
+            self._set_aside_solved(result, own, on_episode)
+        self._warn(self._cautions, cautions_by_kind(result.episodes))
+        for found in findings:
+            self._warn(self.findings, found)
         if ranks.rank == 0 and (errors := [episode for episode in result.episodes if episode.outcome == "error"]):
             warnings.warn(
                 f"The simulator broke twice in {len(errors)} of {len(result.episodes)} episodes, which are left out of "
@@ -142,9 +161,21 @@ class RolloutRunner:
         """Start the workers, play the first few chunks, and start each condition, so that a mistake shows at once."""
         task = self.rollouts.suite.tasks[0].name
         firsts = {job.condition: job for job in reversed(self._jobs) if job.scene.task == task}
-        with self._scheduler(policy, context, inspect) as (scheduler, _):
-            ends = [*scheduler.play(self._jobs[: max(2, self._pool.size)], _PROBE_CHUNKS)]
+        jobs, actions = self._jobs[: max(2, self._pool.size)], ActionLog()
+        with self._scheduler(policy, context, inspect, actions) as (scheduler, _):
+            ends = [*scheduler.play(jobs, _PROBE_CHUNKS)]
             ends += scheduler.play(list(firsts.values())[:-1], max_chunks=1)
+        episodes = {running.job: self._record(running, end) for running, end in ends}
+        # An untrained policy may leave a goal at once, so doing nothing is tried too.
+        if any(episode.outcome == "solved_at_reset" for episode in episodes.values()) or self._trials.solved(jobs):
+            self._has_solved_starts = True
+            self._require_a_fair_scene()
+        for each in ends:
+            actions.note_end(*each)
+        # The other cautions give counts, for which these episodes are too few.
+        cautions = cautions_by_kind(list(episodes.values()))
+        self._warn(self._cautions, {kind: text for kind, text in cautions.items() if kind == "non-finite"})
+        self._warn(self.findings, actions.conventions(self._trials, is_whole=False))
         if broken := [(episode.job.condition, end) for episode, end in ends if isinstance(end, SimulatorError)]:
             warnings.warn(f"The simulator broke at the start, under {broken[0][0]}:\n{broken[0][1]}", stacklevel=2)
 
@@ -187,20 +218,49 @@ class RolloutRunner:
                 if video.done and (video.done.outcome, video.done.steps) == (episode.outcome, episode.steps):
                     yield episode, video
 
+    def _warn(self, given: dict[str, str], found: Mapping[str, str]) -> None:
+        """Warn on rank 0 of each kind of finding that is not among those ``given``, and add it to them."""
+        for kind, message in found.items():
+            if kind not in given:
+                given[kind] = message
+                if self._ranks.rank == 0:
+                    warnings.warn(message, stacklevel=3)
+
+    def _set_aside_solved(
+        self, result: RolloutResult, own: Sequence[Job], on_episode: Callable[[Episode], object]
+    ) -> None:
+        """Try every scene for being solved at reset, so that those which count do not depend on the policy."""
+
+        def screen_share() -> list[Episode]:
+            known = {episode.order for episode in result.episodes if episode.outcome == "solved_at_reset"}
+            jobs = [job for job in own if (job.condition, job.scene.task, job.scene.episode) not in known]
+            found = [self._record(*each) for each in self._trials.solved(jobs)]
+            for episode in found:
+                on_episode(episode)
+            return found
+
+        solved = {episode.order: episode for part in self._ranks.gather(screen_share) for episode in part}
+        result.episodes = [solved.get(episode.order, episode) for episode in result.episodes]
+        result.failures = {name: kept for name, kept in result.failures.items() if kept[0].order not in solved}
+        reference = [episode for episode in result.episodes if episode.condition == REFERENCE]
+        if reference and all(episode.outcome == "solved_at_reset" for episode in reference):
+            if len(reference) == self.rollouts.episode_count * len(self._suites):
+                raise InputError(NO_FAIR_SCENE)
+            self._ranks.gather(self._require_a_fair_scene)  # resumed work plays only a part
+
+    def _require_a_fair_scene(self) -> None:
+        jobs = [job for job in self.rollouts.jobs() if job.condition == REFERENCE]
+        if len(self._trials.solved(jobs)) == len(jobs):
+            raise InputError(NO_FAIR_SCENE)
+
     @contextmanager
     def _scheduler(
-        self, policy: Policy, context: InferenceContext, inspect: Inspect
+        self, policy: Policy, context: InferenceContext, inspect: Inspect, actions: ActionLog | None = None
     ) -> Iterator[tuple[Scheduler, Actor]]:
         def act(episodes: list[RunningEpisode]) -> np.ndarray:
-            actions = actor.act(episodes, space := cast(ActionSpace, self._pool.action_space), infer)
-            if (
-                not self._has_warned_of_range
-                and not episodes[0].chunks
-                and (found := actions_out_of_range(actions, space))
-            ):
-                self._has_warned_of_range = True
-                warnings.warn(found, stacklevel=2)
-            return actions
+            if actions:
+                actions.follow(episodes)
+            return actor.act(episodes, cast(ActionSpace, self._pool.action_space), infer)
 
         with self._pool.in_use(), context.evaluating(policy), torch_threads(self._threads):
             actor = Actor(policy, self.rollouts, context, inspect)
