@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightning_vla_eval.report.content import Report, build_report
+from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.figures import COLOURS
 from lightning_vla_eval.report.tables import METRIC_NAMES
 from lightning_vla_eval.report.text_formats import markdown_grid
@@ -61,10 +61,10 @@ def draw(reports: dict[str, Report]) -> None:
 
 
 def main(folder: Path) -> None:
-    by_data = {"1,000": build_report([folder / "runs/many"]), "40": build_report([folder / "runs/few"])}
+    by_data = {"1,000": build_reports([folder / "runs/many"])[0], "40": build_reports([folder / "runs/few"])[0]}
     draw(by_data)
-    print(agreement(by_data), factored({"keypoint": build_report([folder / "sweep"])}), sep="\n\n", end="\n\n")
-    print(factored({name: build_report([folder / "table" / name]) for name in ENCODERS}))
+    print(agreement(by_data), factored({"keypoint": build_reports([folder / "sweep"])[0]}), sep="\n\n", end="\n\n")
+    print(factored({name: build_reports([folder / "table" / name])[0] for name in ENCODERS}))
 
 
 if __name__ == "__main__":

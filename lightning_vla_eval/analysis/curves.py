@@ -90,7 +90,11 @@ def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
 def run_curves(
     scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str, seeds: Mapping[str, Seed]
 ) -> list[Curves]:
-    """The curves of each run, callback and loader that has held-out scores at two steps or more. ``seeds`` is by run."""
+    """The curves of each run, callback and loader that has held-out scores at two steps or more.
+
+    Args:
+        seeds: what each run's training seed is called.
+    """
     histories: dict[tuple[str, str | None, str], list[HeldOutScores]] = defaultdict(list)
     for record in sorted(_comparable_scores(scores), key=lambda record: record.step):
         for loader, part in _by_loader(record).items():

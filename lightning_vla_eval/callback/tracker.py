@@ -59,7 +59,7 @@ class RunTracker:
             folder = logger.log_dir
         elif logger is not None and logger.version not in (None, ""):
             version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-            folder = os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)
+            folder = f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
         if folder and _is_local(folder):
             return Path(folder)
         return Path(

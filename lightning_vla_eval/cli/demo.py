@@ -6,8 +6,11 @@ import shutil
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
+import yaml
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -20,7 +23,9 @@ from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.callback import VLAEvalCallback
 from lightning_vla_eval.evaluation import Evaluator, Rollouts
 from lightning_vla_eval.minivla import MiniVLA, TabletopData
-from lightning_vla_eval.policy.checkpoints import load_checkpoint
+from lightning_vla_eval.policy.checkpoints import load_checkpoint, origin_of
+from lightning_vla_eval.records import Evaluation, Origin
+from lightning_vla_eval.records.configs import save_config
 from lightning_vla_eval.report.factored_table import terminal_table
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.suites import Tabletop
@@ -70,12 +75,28 @@ def demo(
     checkpoint = load_checkpoint(best.best_model_path)
     module.load_state_dict(checkpoint["state_dict"])
     step = checkpoint["global_step"]
-    with Evaluator(rollouts=final) as evaluator, RunWriter(Path(logger.log_dir) / "test", seed) as writer:
+    origin, folder = cast(Origin, origin_of(checkpoint)), Path(logger.log_dir)
+    save_config(folder, origin.branch.id, _config(seed, steps, demonstrations, validation_episodes))
+    with Evaluator(rollouts=final) as evaluator, RunWriter(folder / "test") as writer:
         result = evaluator.evaluate(module.configure_eval_policy(), videos=True)
-        writer.store(result, step)
+        writer.store(None, replace(cast(Evaluation, result.records(origin, step)[1]), selected=True), result.videos)
 
     title = f"The best checkpoint (step {step}) on {episodes} fresh episodes per condition"
     Console().print(terminal_table(factored_rows(result.episodes), title))
     tensorboard = shutil.which("tensorboard", path=Path(sys.executable).parent) or "tensorboard"
     print(f"Done in {time.monotonic() - start:.0f} s. Checkpoint: {best.best_model_path}")
     print(f"Curves and clips: {shlex.join([tensorboard, '--logdir', output])}")
+
+
+def _config(seed: int, steps: int, demonstrations: int, episodes: int) -> str:
+    """What ``evaluate`` and ``select`` need to build the demo's model, data and rollouts again."""
+
+    def section(name: str, **arguments: object) -> dict[str, object]:
+        return {"class_path": f"lightning_vla_eval.{name}", "init_args": arguments}
+
+    callback = section("VLAEvalCallback", rollouts={"suite": section("suites.Tabletop"), "episodes": episodes})
+    parts = {
+        "model": section("minivla.MiniVLA"),
+        "data": section("minivla.TabletopData", demonstrations=demonstrations),
+    }
+    return yaml.safe_dump({"seed_everything": seed, **parts, "trainer": {"max_steps": steps, "callbacks": [callback]}})

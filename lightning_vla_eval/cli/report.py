@@ -58,7 +58,8 @@ def report(
         format: what to print.
         output: also write this .html, .md, .tex, .csv or .json file; or all five, into this folder.
         against: the paths of a baseline to compare with, on matched seeds and episodes.
-        step: by default the one that select chose, or else the latest that every seed has; "last" takes each seed's own latest.
+        step: by default the one that select chose, or else the latest that every seed has; "last" takes each
+            seed's own latest.
         against_step: the baseline's step, where it differs.
         split: by default test where every seed has it, and else validation.
         name: the callback's name, where several left records.

@@ -124,6 +124,7 @@ class Evaluator:
         #: The callback adds each training batch, to find held-out episodes among them.
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
+        self._cautions: dict[str, str] = {}
         self._checked: set[str] = set()
         self.scales: dict[str, list[float] | None] = {}
         self.trial_chunks: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -141,8 +142,12 @@ class Evaluator:
 
     @property
     def action_scale(self) -> scoring.Scale:
-        """The argument: None, ``"std"`` or a tuple. ``scales`` holds the numbers in use."""
+        """As the argument: None, ``"std"`` or a tuple. ``scales`` holds the numbers in use."""
         return self._held_out.options.action_scale
+
+    @action_scale.setter
+    def action_scale(self, scale: scoring.Scale) -> None:
+        self._held_out.options = replace(self._held_out.options, action_scale=scale)
 
     @cached_property
     def distributed(self) -> DistributedContext:
@@ -178,14 +183,16 @@ class Evaluator:
             A :class:`Result`, whose ``metrics`` are the logged keys and their values.
         """
         result, seconds, start = replace(self.empty_result, rank=self.distributed.rank), {}, time.perf_counter()
+        of_actions: list[str] = []
         with self._evaluating(policy, context) as context:
             if held_out and self._held_out.sets:
                 result = replace(result, **self._score(policy, context))
                 seconds["val/seconds"], start = time.perf_counter() - start, time.perf_counter()
             if rollouts and (runner := self.runner):
-                inspect = self._observation_check(policy, context)
+                inspect, known = self._observation_check(policy, context), len(runner.findings)
                 played = runner.run(policy, context, jobs=jobs, on_episode=on_episode, inspect=inspect)
                 seconds["rollout/seconds"] = time.perf_counter() - start
+                of_actions = [*runner.findings.values()][known:]  # an earlier one was of other weights
                 result = replace(
                     result, episodes=played.episodes, protocol=played.protocol, suite=runner.rollouts.suite
                 )
@@ -194,7 +201,8 @@ class Evaluator:
                 except SimulatorError as error:
                     warnings.warn(f"The failures could not be filmed: {error}", stacklevel=2)
             self._check_demonstrations(is_whole=True)
-        return replace(result, seconds=self.distributed.on_rank_zero(lambda: seconds))
+        cautions = [*self._cautions.values(), *of_actions]
+        return replace(result, seconds=self.distributed.on_rank_zero(lambda: seconds), cautions=cautions)
 
     def check(
         self, policy: Policy, *, by_task: bool = False, context: InferenceContext | None = None
@@ -232,7 +240,7 @@ class Evaluator:
         if training and loaders and self.distributed.rank == 0 and "leak" not in self._checked:
             self._checked.add("leak")
             if any(shares_examples(ours, theirs) for ours in loaders for theirs in training):
-                self.warn_once("leak", f"The held-out set shares examples with the training set, {_FLATTERED}")
+                self.add_caution("leak", f"The held-out set shares examples with the training set, {_FLATTERED}")
 
     def forget_data(self) -> None:
         """Drop the loaders and the subsets, so that their memory is freed."""
@@ -244,6 +252,11 @@ class Evaluator:
         if self.distributed.rank == 0 and kind not in self.findings:
             self.findings[kind] = message
             warnings.warn(message, stacklevel=2)
+
+    def add_caution(self, kind: str, message: str) -> None:
+        """Warn once of a fault in the set-up, and put it in the ``cautions`` of each result from now on."""
+        self._cautions[kind] = message
+        self.warn_once(kind, message)
 
     def _loaders(self) -> dict[str, Any]:
         return {} if self.max_examples == 0 else named_loaders(self.dataloader)
@@ -296,7 +309,7 @@ class Evaluator:
         if shares_numbering(self._loaders()[loader], flatten_loaders(self.training_dataloader)) or (
             (first := self._held_out.first_example(loader, context)) and self.training_episodes.have_steps_of(first)
         ):
-            self.warn_once(
+            self.add_caution(
                 "leak",
                 f"{len(shared)} of the {len(episodes)} held-out episodes, such as episode_index "
                 f"{min(shared, key=str)}, also turn up in training, {_FLATTERED}",
@@ -304,7 +317,7 @@ class Evaluator:
 
     def _check_repeats(self, loader: str, policy: Policy) -> None:
         if self._held_out.sets[loader].has_changed(getattr(policy, "noise_shape", None) is None):
-            self.warn_once(
+            self.add_caution(
                 "changing data",
                 "The held-out data differs from one pass to the next, so the val/ curves move even where the weights "
                 "do not. It is being changed, or it shuffles or augments with randomness that cannot be seeded.",
@@ -318,7 +331,7 @@ class Evaluator:
         found = [convention_mismatch(stats[size], space, is_whole) for stats in by_loader.values() if size in stats]
         # Beside a loader that fits the suite, one that does not is another robot's.
         if found and all(found):
-            self.warn_once("demonstrations", str(found[0]))
+            self.add_caution("demonstrations", str(found[0]))
 
     def _observation_check(self, policy: Policy, context: InferenceContext) -> Inspect:
         """A function that compares a rollout's observations with a held-out batch, or None where that has been done."""
@@ -331,7 +344,7 @@ class Evaluator:
         def compare(observation: Any) -> None:
             if first and (found := observation_mismatches(read(context.move(first.observation)), read(observation))):
                 advice = "Map them to the training format with Rollouts(prepare=...)."
-                self.warn_once(
+                self.add_caution(
                     "observations", f"Rollout observations differ from held-out ones. {' '.join(found)} {advice}"
                 )
 

@@ -36,6 +36,7 @@ class Result:
             ``action_scale`` that was used. Empty where no pass ran.
         sampled_chunks: by key, a few samples ``(N, S, H, A)`` and their targets ``(N, H, A)`` to draw.
         videos: each condition's first failure, on rank 0, where videos were asked for.
+        cautions: on rank 0, the checks' findings that bear on these numbers.
 
     Example:
         >>> result = Result(scores={"val/energy_score": 0.1, "val/sample_spread": 0.3}, name="ema")
@@ -54,6 +55,7 @@ class Result:
     sampled_chunks: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
     videos: list[tuple[Episode, Video]] = field(default_factory=list, repr=False)
     rank: int = 0
+    cautions: list[str] = field(default_factory=list, repr=False)
     held_out_protocol: dict = field(default_factory=dict, repr=False)
 
     @property

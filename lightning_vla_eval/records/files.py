@@ -178,8 +178,8 @@ def _read_checked(path: Path, kind: str, names: Iterable[str]) -> Iterator[dict[
     for number, record in read_lines(path):
         if (version := record.get("format_version") if isinstance(record, dict) else None) not in (1, FORMAT_VERSION):
             raise InputError(
-                f"{path}, line {number}: expected {kind} of format version 1 or {FORMAT_VERSION}, got version {version!r}. "
-                "A later format needs a later lightning-vla-eval."
+                f"{path}, line {number}: expected {kind} of format version 1 or {FORMAT_VERSION}, got version "
+                f"{version!r}. A later format needs a later lightning-vla-eval."
             )
         if not required <= record.keys():
             raise InputError(f"{path}, line {number}, lacks {', '.join(n for n in names if n not in record)}.")

@@ -57,7 +57,8 @@ class Choice:
     """Which of the stored evaluations are wanted.
 
     Attributes:
-        step: None is each seed's selected checkpoint, or else the latest step that every seed has; ``"last"`` is each seed's own latest.
+        step: None is each seed's selected checkpoint, or else the latest step that every seed has;
+            ``"last"`` is each seed's own latest.
         split: None is the test split where every seed has it, and else validation.
         name: a callback's name; ``""`` is the callback without one.
         run: a run's or a branch's id.

@@ -49,7 +49,7 @@ def read_counts(path: Path, warn: _Warn = warnings.warn) -> dict[str, list[Succe
 
     try:
         if path.suffix.lower() == ".json":
-            models = {"": read_json_counts(path, UNKNOWN_SEED, note)}
+            models = read_json_counts(path, UNKNOWN_SEED, note)
         else:
             models = _models(_without_totals(_filled_down(read_sheet(path, note)), note), note)
         if not any(models.values()):

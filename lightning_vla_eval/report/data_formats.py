@@ -41,7 +41,7 @@ def _document(report: Report) -> dict[str, Any]:
 
 
 def as_csv(*reports: Report) -> str:
-    """The reports as CSV, with a row for each model, condition and seed. ``report`` reads it back as a table of counts."""
+    """The reports as CSV, with a row for each model, condition and seed. ``report`` reads it back as counts."""
     rows = []
     for report in reports:
         compared = {row.condition: _flat(_compared(row, report)) for row in report.comparison}

@@ -11,8 +11,8 @@ from lightning_vla_eval.analysis.success import Seed, SuccessCounts, listed
 from lightning_vla_eval.records import AXES, REFERENCE
 
 
-def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> list[SuccessCounts]:
-    """The counts in a JSON file. ``seed`` stands in for the training seed, which LeRobot does not record."""
+def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> dict[str, list[SuccessCounts]]:
+    """The counts in a JSON file, by model. ``seed`` stands in for the training seed, which LeRobot does not record."""
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -20,9 +20,11 @@ def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> l
     keys = set(document) if isinstance(document, dict) else set()
     try:
         if keys & {"per_task", "per_episode"}:
-            return _from_lerobot(document, seed, warn)
+            return {"": _from_lerobot(document, seed, warn)}
+        if keys >= {"format_version", "models"}:
+            return {each["model"]: _from_report(each) for each in document["models"] if each["conditions"]}
         if keys >= {"format_version", "conditions"}:
-            return _from_report(document)
+            return {"": _from_report(document)}
     except (KeyError, TypeError) as error:
         raise InputError(f"this looks like LeRobot's or a report's JSON, but a field is amiss: {error!r}.") from None
     raise InputError(

@@ -10,9 +10,10 @@ from lightning_vla_eval.analysis.success import Results, Seed, SuccessCounts, by
 from lightning_vla_eval.records import AXES, REFERENCE, read_records, read_scores
 from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, WATCH_FILE
 from lightning_vla_eval.report.choice import Choice, Runs, Stored, choose, narrow
-from lightning_vla_eval.report.counts import name_key, read_counts
+from lightning_vla_eval.report.counts import read_counts
 from lightning_vla_eval.report.format_1 import migrated
 from lightning_vla_eval.report.models import Model, find_models, pick_model
+from lightning_vla_eval.report.sheet import name_key
 
 
 @dataclass(frozen=True)

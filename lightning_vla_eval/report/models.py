@@ -93,7 +93,8 @@ def _histories(run: str, runs: Runs, choice: Choice) -> list[_History]:
         f"{f'--run {name}' if name else 'its first part'} (steps {listed(sorted({*steps}), 4)})"
         for name, steps in left_out.items()
     ]
-    note = f"The run {run} was forked or rolled back. This follows its latest branch, {ends[0].id}, and not {listed(others, 6)}."
+    note = f"The run {run} was forked or rolled back. This follows its latest branch, {ends[0].id}, "
+    note += f"and not {listed(others, 6)}."
     return [
         _History(
             run,

@@ -186,13 +186,14 @@ def read_checkpoint(path: Path, lazy: bool = False, any_objects: bool = False) -
     for key, value in () if any_objects else contents.items():
         if not str(key).endswith(_UNUSED) and holds_placeholder(value):
             raise UnreadableCheckpoint(
-                f"{path} cannot be read without running code from it: {key!r} holds an object. If you trust it, {advice}"
+                f"{path} cannot be read without running code from it: {key!r} holds an object. "
+                f"If you trust it, {advice}"
             )
     return contents
 
 
 def peek(path: Path, any_format: bool = True) -> dict[str, Any]:
-    """A checkpoint's contents, with its tensors left on the disk. Empty for a file that ``torch.save`` did not write."""
+    """A checkpoint's contents, with its tensors left on the disk. Empty for a file of another format."""
     try:
         return read_checkpoint(path, lazy=True, any_objects=any_format)
     except UnreadableCheckpoint:
@@ -257,10 +258,10 @@ def _files(path: Path, any_format: bool) -> list[Path]:
 
 def _without_copies(group: list[Checkpoint]) -> list[Checkpoint]:
     """One of each set of weights among the checkpoints of a run's step: a full one, where there is one."""
-    if len(files := {each.digest: each for each in reversed(group)}) == 1:
+    if len({each.digest for each in group}) == 1:
         return group[:1]
     kept: dict[str, Checkpoint] = {}
-    for each in sorted(reversed(files.values()), key=lambda each: "optimizer_states" not in peek(each.path)):
+    for each in sorted(group, key=lambda each: "optimizer_states" not in peek(each.path)):
         kept.setdefault(weights_digest(each.path) or each.digest, each)
     return list(kept.values())
 

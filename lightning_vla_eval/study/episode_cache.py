@@ -71,7 +71,9 @@ class EpisodeCache:
         self._heading, episodes, migrated, self.outdated = ranks.on_rank_zero(lambda: self._choose(files, trace))
         self._path = self._folder / f"{checkpoint.digest}.{self._heading['id']}.{ranks.rank}.jsonl"
         self._has_heading = self._path.exists() and self._read(self._path) is not None
-        self.update([*episodes, *migrated])
+        # Once one scene proves solved at reset, all are tried for it, which a stopped command may not have finished.
+        if all(episode.outcome != "solved_at_reset" for episode in episodes):
+            self.update([*episodes, *migrated])
         self.taken_up = {key for key, episode in self._episodes.items() if episode.outcome != "error"}
         if migrated and not ranks.rank:
             self.append(*migrated)

@@ -203,7 +203,7 @@ class CheckpointScorer:
 
         def if_new(record: Any) -> Any:
             earlier = self._stored.get(measurement(record)) if record else None
-            is_known = earlier and earlier == record and earlier.cautions == record.cautions
+            is_known = earlier and earlier == record and {*record.cautions} <= {*earlier.cautions}
             if record is None or (is_known and not getattr(record, "selected", False)):
                 return None
             self._stored[measurement(record)] = record

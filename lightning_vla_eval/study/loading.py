@@ -4,7 +4,6 @@ The patches here are on public methods, and on objects that were built for this 
 """
 
 import gc
-import json
 import logging
 import os
 import signal
@@ -44,8 +43,7 @@ class CheckpointLoader:
 
     def __init__(self, runner: RolloutRunner | None) -> None:
         self._runner = runner
-        # One evaluator for each set of settings, so that it warns once. It holds no model.
-        self._evaluators: dict[str, Evaluator] = {}
+        self._findings: dict[str, str] = {}  # shared, so that each warning is given once
 
     def run(self, plan: Plan, checkpoint: Checkpoint, work: Work[T]) -> T:
         """Call ``work(evaluator, policy, context)`` at the point of a validation where the callback evaluates."""
@@ -73,10 +71,10 @@ class CheckpointLoader:
         limit = config.trainer.get("limit_val_batches")
         changes = {"max_batches": limit if isinstance(limit, int) else None, "distributed": plan.team}
         changes |= {} if plan.max_examples is None else {"max_examples": plan.max_examples}
-        fresh = callback.make_evaluator(**changes)
-        evaluator = self._evaluators.setdefault(json.dumps([plan.settings(checkpoint), seed]), fresh)
-        evaluator.runner, evaluator.dataloader = self._runner, fresh.dataloader
-        evaluator.action_scale, evaluator.scales, evaluator.cautions = fresh.action_scale, {}, {}
+        evaluator = callback.make_evaluator(**changes)
+        evaluator.runner, evaluator.findings = self._runner, self._findings
+        if self._runner:
+            self._runner.findings.clear()
         _use_scale_of_run(evaluator, callback_state(contents, plan.name), plan, callback.action_scale)
         try:
             validation = _Validation(plan, checkpoint, contents, evaluator, callback.policy, work)
@@ -166,7 +164,7 @@ class _Validation(Callback, _OtherCallback):
         contents, self._contents = self._contents, {}
         data, load = trainer.datamodule, self._plan.load
         for caution in check_loaded(module, contents) if load else restore(module, data, self._checkpoint, contents):
-            evaluator.warn_once(caution, caution)
+            evaluator.add_caution(caution, caution)
         self._no_progress = trainer.fit_loop.state_dict()
         progress = contents.get("loops", {}).get("fit_loop", self._no_progress)
         # Unless it reloads them, training has the loaders of its first epoch.
@@ -175,7 +173,7 @@ class _Validation(Callback, _OtherCallback):
             if evaluator.dataloader is None and overrides(source, "val_dataloader"):
                 evaluator.dataloader = source.val_dataloader()
             if leak := callback_state(contents, self._plan.name).get("leak"):
-                evaluator.warn_once("leak", leak)
+                evaluator.add_caution("leak", leak)
         trainer.fit_loop.load_state_dict(progress)  # a policy may depend on global_step or current_epoch
         self._until_validation.enter_context(patch.object(source, "val_dataloader", _no_batches))
         self._until_validation.enter_context(warnings.catch_warnings())

@@ -230,7 +230,7 @@ def _identity_of(rollouts: Rollouts | None) -> dict[str, Any]:
 
 
 def _described(code: Any) -> dict[str, Any]:
-    """A function's or an object's name and plain arguments. They cannot show that it is the same, only that it is not."""
+    """A function's or an object's name and plain arguments. They can show only that it has changed."""
     if code is None or isinstance(code, partial):
         return as_recipe(code, "is")
     cells = inspect.getclosurevars(code).nonlocals if inspect.isfunction(code) else getattr(code, "__dict__", {})

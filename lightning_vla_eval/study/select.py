@@ -135,7 +135,9 @@ def _select(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> 
 
 
 def _counts(episodes: list[Episode]) -> tuple[int, int]:
-    return sum(each.outcome == "success" for each in episodes), len(episodes)
+    return sum(each.outcome == "success" for each in episodes), sum(
+        each.outcome != "solved_at_reset" for each in episodes
+    )
 
 
 def _fields(value: object, names: tuple[str, ...]) -> dict[str, Any]:

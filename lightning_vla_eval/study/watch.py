@@ -148,7 +148,7 @@ class _Watcher:
         self._has_scored = False
 
     def handle(self, copy: Path, origin: Path) -> Watched | None:
-        """Score a copy. An error that is not the file's own lies in the set-up, so the copy then waits for a restart."""
+        """Score a copy. After an error that lies in the set-up and not in the file, it waits for a restart."""
         watched, state = None, self.state
         if copy.name not in state.handled:
             try:

@@ -3,11 +3,10 @@ import random
 
 import pytest
 
-from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.counts import UNKNOWN_SEED, read_counts
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.sheet import MOST_BYTES, MOST_ROWS
-from tests.analysis.records import write
+from tests.analysis.records import build_report, write
 
 HEADER = "condition,axis,seed,successes,episodes\n"
 CLEAN = (

@@ -21,7 +21,7 @@ from lightning_vla_eval import (
     read_records,
     run_rollouts,
 )
-from lightning_vla_eval.report.content import build_report
+from tests.analysis.records import build_report
 from tests.slider import Slider
 from tests.toys import (
     CHUNK,

@@ -3,8 +3,7 @@
 import pytest
 
 from lightning_vla_eval.report.choice import Choice
-from lightning_vla_eval.report.content import build_report
-from tests.analysis.records import episodes, write, write_scores
+from tests.analysis.records import build_report, episodes, write, write_scores
 
 
 def reference(letters):

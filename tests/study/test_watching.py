@@ -13,11 +13,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
-from lightning_vla_eval.report.content import build_report
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.study import make_plan, watch_run
 from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
 from lightning_vla_eval.study.watch_state import WatchState
+from tests.analysis.records import build_report
 from tests.slider import Slider
 from tests.study.runs import Watched, callback, fit, save_counter, write_config
 from tests.toys import Counter, constant_policy, loader, make_trainer, running, slider, wait_for

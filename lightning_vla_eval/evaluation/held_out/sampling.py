@@ -96,7 +96,8 @@ def _run_policy(policy: Any, inputs: tuple[Any, ...], noise: list[Tensor], conte
     sample_noise, velocity_noise = (None, None) if getattr(policy, "noise_shape", None) is None else noise[:2]
     encoded = policy.encode(context.move(observation) if context.sharded else observation)
     # Results are copied, as a compiled model may write its next one over them.
-    samples = check_chunks(policy.sample_chunks(encoded, draws, sample_noise), len(target), draws).clone()
+    samples = check_chunks(policy.sample_chunks(encoded, draws, sample_noise), len(target), draws)
+    samples = samples.to(target.device, copy=True)
     chunks = [samples, target, mask]
     if hasattr(policy, "target_steps"):
         steps = policy.target_steps(target.shape, samples.shape[2])
