@@ -75,7 +75,6 @@ def main(
     evaluation = VLAEvalCallback(
         dataloader=DataLoader(held_out, batch_size, num_workers=loaders),
         max_examples=512,
-        action_scale="std",
         rollouts=Rollouts(suite, episodes=episodes, conditions=[], workers=simulators),
     )
     best = ModelCheckpoint(monitor="rollout/score", mode="max")

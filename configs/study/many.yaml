@@ -7,6 +7,7 @@ trainer:
   callbacks:
     - class_path: lightning_vla_eval.VLAEvalCallback
       init_args:
+        action_scale: null  # both dimensions are velocities from -1 to 1
         rollouts:
           suite:
             class_path: lightning_vla_eval.suites.Tabletop

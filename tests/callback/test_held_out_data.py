@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule, seed_everything
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 
-from lightning_vla_eval import VLAEvalCallback
+from lightning_vla_eval import Evaluator, VLAEvalCallback
 from tests.toys import Demos, Flow, FlowWithLoop, History, loader, make_trainer, scores, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found . module")
@@ -110,7 +110,7 @@ def test_data_that_cannot_repeat_is_named_once(data, limit):
 
 @pytest.mark.parametrize("kind", [Frozen, FrozenWithLoop])
 @pytest.mark.parametrize(("every", "seeds"), [(0, [1, 1, 1]), (1, [1, 2, 3]), (2, [1, 1, 3])])
-def test_reloaded_data_is_scored_when_lightning_reloads_it(kind, every, seeds):
+def test_reloaded_data_is_scored_in_the_first_scale_when_lightning_reloads_it(kind, every, seeds):
     class Reloaded(LightningDataModule):
         def train_dataloader(self):
             return loader()
@@ -122,7 +122,9 @@ def test_reloaded_data_is_scored_when_lightning_reloads_it(kind, every, seeds):
     make_trainer(VLAEvalCallback(), history, max_epochs=3, reload_dataloaders_every_n_epochs=every).fit(
         seeded(kind), Reloaded()
     )
-    alone = [make_trainer(VLAEvalCallback()).validate(seeded(), loader(seed=seed), verbose=False)[0] for seed in seeds]
+    (first := Evaluator(dataloader=loader(seed=1))).evaluate(seeded().configure_eval_policy())
+    in_first_scale = VLAEvalCallback(action_scale=first.scales[""])
+    alone = [make_trainer(in_first_scale).validate(seeded(), loader(seed=seed), verbose=False)[0] for seed in seeds]
     assert list(map(scores, history.metrics.values())) == list(map(scores, alone))
 
 

@@ -52,7 +52,8 @@ def short_rollouts(**options):
 
 
 def validate(module, batch, rollouts=None, **options):
-    trainer = make_trainer(VLAEvalCallback(dataloader=[batch], num_samples=2, rollouts=rollouts, executed=2), **options)
+    callback = VLAEvalCallback(dataloader=[batch], num_samples=2, rollouts=rollouts, executed=2, action_scale=None)
+    trainer = make_trainer(callback, **options)
     trainer.validate(module, verbose=False)
     return scores(trainer.callback_metrics)
 
