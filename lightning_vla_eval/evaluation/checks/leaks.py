@@ -62,7 +62,7 @@ def _innermost(holder: Any) -> Any:
     seen = set()
     while id(holder) not in seen:
         seen.add(id(holder))
-        held = [each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, Dataset)]
+        held: list[Any] = [each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, Dataset)]
         held = held or [getattr(holder, "dataset", None)]  # a list or a range is a dataset too
         if len(held) == 1 and hasattr(held[0], "__getitem__") and not isinstance(held[0], str):
             holder = held[0]
