@@ -68,7 +68,7 @@ class Comparison:
         scores = {key.removeprefix("val/"): float(value) for key, value in trainer.callback_metrics.items()}
         episodes = callback.last_evaluation.episodes
         (success,) = factored_rows(episodes)
-        coverage = [episode.progress for episode in episodes if episode.outcome != "error"]
+        coverage = [episode.progress for episode in episodes if episode.outcome not in ("error", "solved_at_reset")]
         cells = [
             label,
             f"{scores['action_mse']:.4f}",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning_vla_eval.analysis.success import count_successes, listed, scene_of
 from lightning_vla_eval.records import Episode
+from lightning_vla_eval.records.types import NON_FINITE
 
 
 def episode_cautions(episodes: Sequence[Episode]) -> list[str]:
@@ -55,7 +56,7 @@ def _repeats(episodes: Sequence[Episode]) -> str | None:
 
 
 def _non_finite(episodes: Sequence[Episode]) -> str | None:
-    count = sum(episode.detail == "non-finite action" for episode in episodes)
+    count = sum(episode.detail == NON_FINITE for episode in episodes)
     if not count:
         return None
     return (

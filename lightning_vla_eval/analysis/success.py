@@ -116,6 +116,7 @@ class SuccessCounts:
         played: the trials by task and number, or None where only their counts are known.
         gap: the rate minus the reference's, over the episodes that count under both.
             :func:`factored_rows` fills it in.
+        worth: the ``effective_trials`` of counts that a report has exported.
 
     Example:
         >>> row = SuccessCounts("dim", "lighting", seed=0, successes=98, trials=100)
@@ -132,6 +133,7 @@ class SuccessCounts:
     timeouts: int | None = field(default=None, compare=False)
     played: Mapping[tuple[str, int], Episode] | None = field(default=None, compare=False, repr=False)
     gap: float | None = None
+    worth: float | None = field(default=None, compare=False, repr=False)
 
     @property
     def rate(self) -> float | None:
@@ -151,7 +153,7 @@ class SuccessCounts:
     @cached_property
     def effective_trials(self) -> float:
         """How many independent trials these are worth: all of them, unless scenes repeat."""
-        return effective_scenes(map(scene_of, self.played.values())) if self.played else self.trials
+        return effective_scenes(map(scene_of, self.played.values())) if self.played else self.worth or self.trials
 
     @property
     def has_repeats(self) -> bool:

@@ -62,6 +62,8 @@ class TrainingProgress:
         """Whether the module has changed since the last evaluation, and the policy has not."""
         used, self._used = self._used, sample_weights(nn.ModuleList(networks))
         scores, self._scores = self._scores, result.scores
+        if not self._used:  # a scripted policy
+            return False
         if not result.scores:
             return self._has_trained and bool(used) and are_equal(used, self._used)
         is_as_at_start = bool(self._chunks) and all(

@@ -228,7 +228,7 @@ def scored_line(scored: study.Scored) -> str:
     if scored.evaluation:
         reference = factored_rows(scored.evaluation.episodes)[0]
         parts.insert(0, f"{reference.successes}/{reference.trials} in distribution")
-    earlier = f" ({scored.reused} episodes were played earlier, and are reused)" if scored.reused else ""
+    earlier = f" (reused: {scored.reused} episodes were played earlier)" if scored.reused else ""
     earlier += f" (no stored episode is reused, as {scored.outdated})" if scored.outdated else ""
     return f"{scored.checkpoint.path}: {', '.join(parts)}{earlier}"
 

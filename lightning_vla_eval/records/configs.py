@@ -27,7 +27,7 @@ def find_config(folders: Sequence[Path], branch: str | None, checkpoint: Path) -
     cause = (
         f"{files[0]} was not saved with {checkpoint}"
         if files
-        else f"There is no {CONFIG_FILE} beside {checkpoint}, or in its run's folder"
+        else f"There is no {CONFIG_FILE} in {' or '.join(map(str, dict.fromkeys(folders)))}"
     )
     raise InputError(
         f"{cause}. Name the model with --config FILE, or a function that loads it with --load my_module.load"

@@ -12,6 +12,8 @@ from lightning_vla_eval.records.runs import Branch
 Outcome = Literal["success", "timeout", "failure", "error", "solved_at_reset"]
 #: The name of the condition that gaps are measured from.
 REFERENCE = "in_distribution"
+#: The ``detail`` of an episode that the policy ended with a NaN or an infinity.
+NON_FINITE = "non-finite action"
 #: The axes in the order of a table's rows. A suite may name further ones.
 AXES = ("none", "language", "object", "spatial", "initial state", "camera", "lighting", "embodiment")
 #: Settings of a protocol that do not change what is measured.

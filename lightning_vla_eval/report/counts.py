@@ -153,8 +153,14 @@ def _one_model(tallied: Sequence[tuple[Row, Tally]], warn: _Warn) -> list[Succes
     counts = []
     for (condition, seed), tasks in found.items():
         successes, episodes = map(sum, zip(*tasks.values(), strict=True))
-        counts.append(SuccessCounts(condition, axes[condition], seed, successes, episodes))
+        worth = sum(_worth(seen[condition, seed, task], tally[1]) for task, tally in tasks.items())
+        counts.append(SuccessCounts(condition, axes[condition], seed, successes, episodes, worth=worth))
     return counts
+
+
+def _worth(row: Row, episodes: int) -> float:
+    """How many independent episodes a row's are worth, which the report's own CSV gives."""
+    return min(episodes, float(row["effective_episodes"].replace(",", ".") or episodes))
 
 
 def _condition(row: Row) -> str:

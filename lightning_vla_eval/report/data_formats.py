@@ -79,7 +79,7 @@ def _source(source: Source) -> dict[str, Any]:
 
 def _counts(row: SuccessCounts) -> dict[str, Any]:
     counts = {"seed": row.seed, "successes": row.successes, "episodes": row.trials, "errors": row.errors}
-    return counts | {"rate": row.rate, "low": row.low, "high": row.high}
+    return counts | {"rate": row.rate, "low": row.low, "high": row.high, "effective_episodes": row.effective_trials}
 
 
 def _part(part: Part) -> dict[str, Any]:

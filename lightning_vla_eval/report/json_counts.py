@@ -56,5 +56,15 @@ def _from_report(document: dict[str, Any]) -> list[SuccessCounts]:
             counts = successes, episodes, _ = row["successes"], row["episodes"], row["errors"]
             if not all(isinstance(count, int) and count >= 0 for count in counts) or successes > episodes:
                 raise InputError(f"{condition['condition']} has {successes!r} successes in {episodes!r} episodes.")
-            found.append(SuccessCounts(condition["condition"], condition["axis"], row["seed"], *counts))
+            found.append(
+                SuccessCounts(
+                    condition["condition"],
+                    condition["axis"],
+                    row["seed"],
+                    successes,
+                    episodes,
+                    row["errors"],
+                    worth=row.get("effective_episodes"),
+                )
+            )
     return found

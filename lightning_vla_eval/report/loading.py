@@ -78,7 +78,7 @@ def read_sources(
         and len(run) == 2
         and choice.run is None
         and choice.model is None
-        and _are_run_and_baseline(*run, choice)
+        and _are_run_and_baseline(run[0], run[1], choice)
     ):
         run, baseline = run[:1], run[1:]
     sources = _sources(run, choice, reference)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.records import Outcome
+from lightning_vla_eval.records.types import NON_FINITE
 from lightning_vla_eval.sim.solved import looks_solved, starts_solved
 from lightning_vla_eval.sim.suite import Environment, Observation, Scene, Start, Suite
 
@@ -85,8 +86,6 @@ Reply = Observed | Done | Video
 
 
 MAX_CLIP_FRAMES = 40
-#: The ``detail`` of an episode that the policy ended with a NaN or an infinity.
-NON_FINITE = "non-finite action"
 
 
 class Simulator:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.records.files import FORMAT_VERSION
 from lightning_vla_eval.records.lines import append_lines, read_lines
 from lightning_vla_eval.records.runs import new_id
@@ -131,6 +131,8 @@ class EpisodeCache:
 
     def _is_of_format_1(self, heading: dict[str, Any], identity: dict[str, Any]) -> bool:
         if "id" in heading or any(heading.get(key) != identity[key] for key in _OF_FORMAT_1):
+            return False
+        if is_a(self._plan.required_rollouts().suite, "GymSuite"):  # its actions were clipped
             return False
         digest = heading.get("the checkpoint's digest")  # a watcher stored that of the weights
         return digest == self.checkpoint.digest or digest == weights_digest(self.checkpoint.path)

@@ -60,7 +60,7 @@ class CheckpointLoader:
     def _build_and_run(self, plan: Plan, checkpoint: Checkpoint, work: Work[T]) -> T:
         config = plan.configs[checkpoint]
         # In LightningCLI's order, so that a random split holds out what it held out in training.
-        seed_rng(seed := next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0))
+        seed_rng(next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0))
         checkpoint.check_unchanged()
         try:
             contents = peek(checkpoint.path) if plan.load else read_checkpoint(checkpoint.path)

@@ -118,7 +118,7 @@ def _select(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> 
 
     while True:
         try:
-            standings = successive_halving(lambda *which: selection_score(played(*which)), len(caches), budget, most)
+            standings = successive_halving(lambda *which: _score(played(*which)), len(caches), budget, most)
             ends = [(caches[each.candidate], played(each.candidate, each.scenes)) for each in standings]
             current = ends[0][0]
             confirmed = scorer.score(plan, current.checkpoint, chosen_on=ends[0][1])
@@ -134,10 +134,14 @@ def _select(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> 
     return Selection(entrants, factored_rows(confirmed.result.episodes), confirmed.mismatch, confirmed, reused)
 
 
+def _score(episodes: list[Episode]) -> float:
+    """An early round may hold only scenes that were solved at reset."""
+    return selection_score(episodes) if _counts(episodes)[1] else 0.0
+
+
 def _counts(episodes: list[Episode]) -> tuple[int, int]:
-    return sum(each.outcome == "success" for each in episodes), sum(
-        each.outcome != "solved_at_reset" for each in episodes
-    )
+    outcomes = [each.outcome for each in episodes]
+    return outcomes.count("success"), len(outcomes) - outcomes.count("solved_at_reset")
 
 
 def _fields(value: object, names: tuple[str, ...]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class WatchState:
     @classmethod
     def read(cls, folder: Path) -> "WatchState":
         """The state stored in ``folder``, or an empty one where there is none."""
-        path = folder / FORMAT_VERSION, WATCH_FILE
+        path = folder / WATCH_FILE
         if not path.exists():
             return cls()
         try:

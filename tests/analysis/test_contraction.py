@@ -63,6 +63,6 @@ def test_scores_survive_nan_a_torn_line_and_a_resume(tmp_path):
 
 
 def test_scores_of_a_later_format_are_refused(tmp_path):
-    (tmp_path / "held_out.jsonl").write_text('{"format_version": 2}\n')
-    with pytest.raises(ValueError, match=r"line 1.*format version 1, got version 2"):
+    (tmp_path / "held_out.jsonl").write_text('{"format_version": 3}\n')
+    with pytest.raises(ValueError, match=r"line 1.*format version 1 or 2, got version 3"):
         read_scores(tmp_path)

@@ -94,6 +94,6 @@ def test_an_error_in_other_code_keeps_its_traceback(monkeypatch):
     def fail(*arguments):
         raise ValueError("the user's own")
 
-    monkeypatch.setattr("lightning_vla_eval.cli.report.build_report", fail)
+    monkeypatch.setattr("lightning_vla_eval.cli.report.build_reports", fail)
     with pytest.raises(ValueError, match="user's own"):
         main(["report", "."])

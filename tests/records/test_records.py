@@ -29,7 +29,7 @@ def test_records_come_back_whole_and_each_line_stands_alone():
     path = write(evaluation(1), evaluation(2))
     assert read_records("run") == read_records(path) == [evaluation(1), evaluation(2)]
     line = json.loads(path.read_bytes().splitlines()[-1])
-    assert (line["format_version"], line["training_seed"], line["step"], line["episode"]) == (1, 7, 2, 2)
+    assert (line["format_version"], line["training_seed"], line["step"], line["episode"]) == (2, 7, 2, 2)
     assert {"torch", "mujoco", "lightning", "lightning-vla-eval"} <= line["versions"].keys()
 
 
@@ -91,7 +91,7 @@ def test_a_damaged_line_does_not_stop_later_records_and_is_kept():
     ("line", "message"),
     [
         ("nonsense", "line 4, is not JSON"),
-        ('{"format_version": 2}', "got version 2"),
+        ('{"format_version": 3}', "got version 3"),
         ('{"format_version": 1}', "lacks suite"),
     ],
 )

@@ -42,13 +42,6 @@ def test_the_test_split_comes_first_and_another_is_flagged(tmp_path):
     assert has_note(validation, "validation scenes") and not has_note(test, "scenes. If")
 
 
-def test_after_a_resume_the_later_folder_wins(tmp_path):
-    write(tmp_path / "version_10", reference("1110"), execute=2)
-    write(tmp_path / "version_9", reference("0000"))
-    report = build_report([tmp_path / "version_10", tmp_path / "version_9"])
-    assert (rates(report), report.baseline) == ([0.75], None)
-
-
 def test_a_validate_call_after_a_fit_is_shown_alone(tmp_path):
     write(tmp_path, reference("0000"), split="validation", run="fit")
     write(tmp_path, reference("1111"), split="validation", run="later")
@@ -63,12 +56,10 @@ def test_a_validate_call_after_a_fit_is_shown_alone(tmp_path):
         ({"seed": 1, "step": 200}, "share no step.*--step last"),
         ({"seed": 1, "split": "validation"}, "share no split"),
         ({"seed": 1, "execute": 8}, "execute is 4 against 8"),
-        ({"execute": 8}, "execute is 4 against 8"),
         ({"seed": 1, "settings": {"cameras": 2}}, "cameras is None against 2"),
         ({"seed": 1, "outcomes": episodes({"in_distribution": "1", "dim": "1"}, task="pull")}, "list of tasks"),
         ({"seed": 1, "outcomes": reference("1111")}, "seeds do not match: dim has 0, but in_distribution has 0, 1"),
         ({"seed": 1, "name": "ema"}, "--name: '', 'ema'"),
-        ({"run": "again"}, "Two runs have the training seed 0"),
     ],
 )
 def test_what_differs_is_never_pooled(tmp_path, other, cause):

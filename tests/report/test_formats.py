@@ -17,7 +17,7 @@ from rich.console import Console
 from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.cli.report import render
 from lightning_vla_eval.report.clips import episode_gif, save_clip
-from lightning_vla_eval.report.content import PUBLISHED, build_report
+from lightning_vla_eval.report.content import PUBLISHED
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown
 from lightning_vla_eval.report.factored_table import markdown_table, terminal_table
 from lightning_vla_eval.report.figures import (
@@ -28,8 +28,8 @@ from lightning_vla_eval.report.figures import (
     success_bars,
     warm_up_end,
 )
-from lightning_vla_eval.report.text_formats import print_report
-from tests.analysis.records import USUAL, episodes, write, write_scores
+from lightning_vla_eval.report.text_formats import print_reports
+from tests.analysis.records import USUAL, build_report, episodes, write, write_scores
 
 NAME = r"=1+1 <b>[red]$\x$|*a*&%"
 INSTRUCTION = '"><script>alert(1)</script> {{ 7 * 7 }} 押す'
@@ -67,7 +67,7 @@ def shown(renderable, width=200):
 
 
 def test_the_page_holds_its_own_figures_and_the_right_clip_and_names_stay_text(report):
-    page = Page(render(report, "html"))
+    page = Page(render([report], "html"))
     assert NAME in page.texts and any(INSTRUCTION in text for text in page.texts)
     assert not page.tags & {"script", "b", "link"}
     contents = [base64.b64decode(re.fullmatch(r"data:image/\S+;base64,(.*)", source)[1]) for source in page.sources]
@@ -78,7 +78,7 @@ def test_the_page_holds_its_own_figures_and_the_right_clip_and_names_stay_text(r
 
 
 def test_names_stay_text_in_markdown(report):
-    page = Page(MarkdownIt().enable("table").render(render(report, "markdown")))
+    page = Page(MarkdownIt().enable("table").render(render([report], "markdown")))
     assert NAME in page.texts and not page.tags & {"b", "em", "a"}
 
 
@@ -92,25 +92,25 @@ def test_any_text_comes_back_from_markdown_as_it_went_in():
 
 def test_names_stay_text_in_latex(report):
     assert escape_latex(r"[a]_\b{50%}--&") == r"{[}a{]}\_\textbackslash{}b\{50\%\}-{}-\&"
-    text = render(report, "latex")
+    text = render([report], "latex")
     assert f"\n{escape_latex(NAME)} & lighting & 0.250 & 0.25 (0.05--0.70) \\\\" in text
     assert "$-$0.500" in text and "\x1b" not in text
 
 
 def test_names_stay_text_in_the_terminal(report):
-    text = shown(lambda console: print_report(report, console))
+    text = shown(lambda console: print_reports([report], console))
     assert NAME in text and r"esc\x1b[2J" in text and "\x1b" not in text
 
 
 def test_a_narrow_terminal_breaks_no_figure(tmp_path):
     for seed in range(7):
         write(tmp_path, seed=seed)
-    text = shown(lambda console: print_report(build_report([tmp_path]), console), width=60)
+    text = shown(lambda console: print_reports([build_report([tmp_path])], console), width=60)
     assert text.count("0.25 (0.05-0.70)") == 7
 
 
 def test_a_spreadsheet_runs_no_name_as_a_formula(report):
-    rows = list(csv.DictReader(io.StringIO(render(report, "csv"))))
+    rows = list(csv.DictReader(io.StringIO(render([report], "csv"))))
     assert (rows[1]["condition"], rows[1]["gap"], rows[1]["versus_gap"]) == ("'" + NAME, "-0.5", "0.0")
 
 
@@ -118,13 +118,13 @@ def test_the_csv_reads_back_as_counts(tmp_path):
     for seed in range(2):
         write(tmp_path, USUAL | {"-5 degrees": "1100"}, seed=seed)
     first = build_report([tmp_path])
-    (tmp_path / "table.csv").write_text(render(first, "csv"))
+    (tmp_path / "table.csv").write_text(render([first], "csv"))
     second = build_report([tmp_path / "table.csv"])
     assert [(r.condition, r.seeds) for r in second.conditions] == [(r.condition, r.seeds) for r in first.conditions]
 
 
 def test_json_has_null_for_what_is_unknown(report):
-    document = json.loads(render(report, "json"))
+    document = json.loads(render([report], "json"))
     assert [row["mean"] for row in document["conditions"]] == [0.75, 0.25, None]
     [curves] = document["curves"]
     assert curves["scores"]["reverse_kl"] == [None, -1, 2]
@@ -133,11 +133,11 @@ def test_json_has_null_for_what_is_unknown(report):
 
 def test_published_rates_stand_beside_a_libero_run_only(tmp_path, report):
     write(tmp_path, episodes({"in_distribution": "1110"}, suite="libero_goal"))
-    text, row = render(build_report([tmp_path]), "markdown"), PUBLISHED[0]
+    text, row = render([build_report([tmp_path])], "markdown"), PUBLISHED[0]
     assert "| this run (measured) | 0.750 |" in text
     assert f"| {row.model} (published) | {row.rates['libero_goal']:.3f} |" in text
     assert row.url in text and "played 1 of each suite's tasks" in text
-    assert "published" not in render(report, "markdown")
+    assert "published" not in render([report], "markdown")
 
 
 def test_curves_are_drawn_on_a_log_scale_from_zero_to_one():

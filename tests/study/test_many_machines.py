@@ -37,7 +37,7 @@ def test_evaluate_under_torchrun_gives_the_single_process_records(tmp_path):
     main([*arguments, "alone"])
     output = run_python(*TORCHRUN, "--nproc-per-node", 3, "--master-port", free_port(), *COMMAND, *arguments, "shared")
 
-    assert Path("shared/episodes.jsonl").read_text() == Path("alone/episodes.jsonl").read_text()
+    assert read_records("shared") == read_records("alone")
     for ours, theirs in zip(read_scores("shared"), read_scores("alone"), strict=True):
         assert ours.scores == pytest.approx(theirs.scores, rel=1e-9)
     assert {len(file.read_text().splitlines()) for file in Path("shared/progress").iterdir()} == {1 + 7}
@@ -49,8 +49,8 @@ def test_select_under_slurm_picks_the_same_winner_by_the_same_episodes(tmp_path)
     main([*arguments, "alone"])
     first, second = run_together(*COMMAND, *arguments, "shared", environments=srun_environments(2))
 
-    for name in ("selection.json", "episodes.jsonl"):
-        assert Path("shared", name).read_text() == Path("alone", name).read_text()
+    assert Path("shared/selection.json").read_text() == Path("alone/selection.json").read_text()
+    assert read_records("shared") == read_records("alone")
     assert "Best checkpoint" in first and "Best checkpoint" not in second
 
 
@@ -139,7 +139,7 @@ def test_two_nodes_lose_one_and_resume_to_the_single_process_records(tmp_path):
 
         with on_both(hosts, *arguments) as nodes:
             assert [node.wait(120) for node in nodes] == [0, 0], Path("node0.log").read_text()
-    assert f"({kept} episodes were played earlier)" in Path("node0.log").read_text()
+    assert f"(reused: {kept} episodes were played earlier)" in Path("node0.log").read_text()
     assert played_on("node0") + played_on("node1") == 1800
     main(arguments)
     assert read_records("node0/out") == read_records("out")

@@ -25,10 +25,9 @@ def test_two_runs_in_one_folder_stay_apart_and_a_copy_counts_once():
     assert [(each.run, each.step, each.training_seed) for each in found] == [("b", 5, 0), ("a", 5, 1)]
 
 
-def test_other_weights_for_one_run_and_step_are_refused():
+def test_other_weights_for_one_run_and_step_are_another_checkpoint():
     paths = [save_counter(f"{count}.ckpt", count, callbacks=recorded("a", 0)) for count in (1, 2)]
-    with pytest.raises(ValueError, match="different weights"):
-        find_checkpoints(paths, None, any_format=False)
+    assert len(find_checkpoints(paths, None, any_format=False)) == 2
 
 
 @pytest.mark.parametrize(
@@ -36,6 +35,7 @@ def test_other_weights_for_one_run_and_step_are_refused():
     [
         ("r/epoch=0-step=10.ckpt", "r/epoch=11-step=200.ckpt", True),
         ("r/epoch=0-val_loss=0.31.ckpt", "r/last.ckpt", True),
+        ("r/best.ckpt", "r/latest.ckpt", True),
         ("r/seed0.ckpt", "r/seed1.ckpt", False),
         ("r/0.ckpt", "r/1.ckpt", False),
         ("r/step=10.ckpt", "r/step=200-v1.ckpt", False),

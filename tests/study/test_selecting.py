@@ -50,7 +50,8 @@ def test_a_stopped_race_goes_on_to_the_same_result(plan):
     Watched.started.clear()
 
     assert select_checkpoint(plan, "out", budget=8) == whole
-    assert kept > 0 and len(Watched.started) == sum(each.episodes for each in whole.entrants) - kept + 6
+    traced = 3 * (len(COUNTS) + 1)
+    assert kept > 0 and len(Watched.started) == sum(each.episodes for each in whole.entrants) - kept + 6 + traced
 
 
 def test_a_small_split_caps_the_race(plan):

@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.cli.main import main
-from lightning_vla_eval.policy.checkpoints import load_checkpoint
+from lightning_vla_eval.policy.checkpoints import ORIGIN, load_checkpoint
+from lightning_vla_eval.records import Origin, read_scores
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.study import make_plan, watch_run
 from lightning_vla_eval.study.checkpoint_queue import CheckpointQueue
@@ -75,7 +76,7 @@ def test_the_numbers_are_the_callbacks_own_and_stay_off_the_curves_that_training
     watch("--monitor", "val/energy_score", run=run)
 
     assert read_records(run / "watch") == read_records(run)
-    assert (run / "watch/held_out.jsonl").read_text() == (run / "held_out.jsonl").read_text()
+    assert read_scores(run / "watch") == read_scores(run)
     tags = EventAccumulator(str(run)).Reload().Tags()["scalars"]
     assert "watch/val/energy_score" in tags and all(tag.startswith("watch/") for tag in tags)
     lowest = min(curve("watch/val/energy_score", run), key=lambda point: point[1])[0]
@@ -156,13 +157,51 @@ def test_a_watcher_that_is_stopped_anywhere_ends_as_one_that_never_was(seed, mon
     assert best_count() == load_checkpoint("whole/best.ckpt")["state_dict"]["count"].item() >= sorted(counts)[-2]
 
 
-def test_other_weights_at_a_known_step_replace_its_results():
-    save(5, 0)
+def test_other_weights_at_a_known_step_begin_a_branch_that_the_report_follows():
+    save(5, 0), save(9, 1)
     watch()
     save(5, 20)
     watch()
-    (evaluation,) = read_records(RUN / "watch")
-    assert evaluation.episodes[0].outcome == "success" and best_count() == 20
+    assert [each.step for each in read_records(RUN / "watch")] == [5, 9, 5] and best_count() == 20
+    report = build_report([RUN])
+    assert (report.source.steps, report.conditions[0].mean) == ({"run 1": 5}, 1) and "rolled back" in report.notes[0]
+
+
+def test_a_rerun_in_the_same_folder_gets_a_best_of_its_own_and_the_earlier_one_is_kept():
+    for count in (20, 3):
+        save(5, count, **{ORIGIN: Origin.new(0, {}).as_dict()})
+        watch()
+    assert best_count() == 3 and load_checkpoint(RUN / "watch/best.1.ckpt")["state_dict"]["count"] == 20
+
+
+@pytest.mark.parametrize("step", [{}, {"global_step": 0}, {"global_step": 9}])
+def test_a_pretrained_encoder_in_the_folder_is_passed_over(step):
+    torch.save({"state_dict": {"encoder.weight": torch.zeros(3)}} | step, RUN / "encoder.ckpt")
+    save(5, 20)
+    with pytest.warns(UserWarning, match=r"run/encoder\.ckpt does not fit"):
+        watch()
+    with pytest.warns(UserWarning, match=r"run/encoder\.ckpt does not fit"):
+        main(["evaluate", str(RUN), "--output", "out"])
+    assert best_count() == 20 and [each.step for each in read_records("out")] == [5]
+
+
+def test_with_several_optimizers_the_curves_stand_on_the_axis_of_training():
+    class Twice(Counter):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [super(Twice, self).configure_optimizers() for _ in range(2)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    make_trainer(ModelCheckpoint(RUN / "checkpoints", save_top_k=-1)).fit(Twice(), loader(12))
+    watch()
+    assert [step for step, _ in curve("rollout/score")] == [3, 6]
+    assert [each.step for each in read_records(RUN / "watch")] == [6, 12]
 
 
 def test_a_broken_simulator_lifts_no_checkpoint_to_the_top():

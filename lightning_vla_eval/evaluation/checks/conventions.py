@@ -1,4 +1,4 @@
-"""Finds rollout observations in another form than the held-out ones, and actions in another unit.
+"""Finds rollout observations in another form than the held-out ones.
 
 The held-out rows come from anywhere in a demonstration, and the rollout's from the start of other episodes. So only
 what stays the same counts as evidence, and where there is too little of it nothing is said.

@@ -18,7 +18,8 @@ from lightning_vla_eval.evaluation.rollout.actor import Actor
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.policy import Policy, SamplerPolicy
-from lightning_vla_eval.sim.simulator import NON_FINITE, Observed, Simulator, play_episode
+from lightning_vla_eval.records.types import NON_FINITE
+from lightning_vla_eval.sim.simulator import Observed, Simulator, play_episode
 
 
 @dataclass(frozen=True)
