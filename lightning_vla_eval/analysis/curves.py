@@ -123,8 +123,11 @@ def _comparable_scores(scores: Sequence[HeldOutScores]) -> list[HeldOutScores]:
     for by_protocol in groups.values():
         of_format_1 = by_protocol.pop("{}", {})
         most = max(reversed(by_protocol.values()), key=len, default={})
-        # A run that began in format 1 has kept its scale.
-        goes_on = any("" in record.branch.ancestors for record in most.values())
+        # A run that began in format 1 has kept its scale, which by default was the data's units.
+        goes_on = any(
+            "" in each.branch.ancestors or not any(each.protocol.get("action_scale", {}).values())
+            for each in most.values()
+        )
         kept += (of_format_1 | most if goes_on else max(most, of_format_1, key=len)).values()
     return kept
 

@@ -67,7 +67,9 @@ class TrainingProgress:
         if not result.scores:
             return self._has_trained and bool(used) and are_equal(used, self._used)
         is_as_at_start = bool(self._chunks) and all(
-            key in result.sampled_chunks and np.array_equal(samples, result.sampled_chunks[key][0])
+            key in result.sampled_chunks
+            and np.isfinite(samples).any()
+            and np.array_equal(samples, result.sampled_chunks[key][0], equal_nan=True)
             for key, (samples, _) in self._chunks.items()
         )
         return self._has_trained and (is_as_at_start or scores == result.scores)

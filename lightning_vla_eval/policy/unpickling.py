@@ -6,7 +6,7 @@ apart from the few functions that rebuild tensors.
 
 import pickle
 from collections import OrderedDict
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,8 +47,8 @@ class Unpickler(pickle.Unpickler):
             return lambda *arguments: getattr(torch._utils, name)(*arguments)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        if module.startswith("pathlib"):
-            return lambda *parts: str(PurePath(*parts))
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return lambda *parts: Path(*parts)
         known = {("collections", "OrderedDict"): OrderedDict, ("torch", "Size"): torch.Size}
         return known.get((module, name)) or type("Placeholder", (Placeholder,), {})
 

@@ -124,7 +124,7 @@ def test_each_command_prints_what_was_asked_for_and_loses_nothing(capsys):
 
 
 def test_a_second_selection_is_the_one_reported_and_the_first_is_kept():
-    paths = [save_counter(f"run/step={step}.ckpt", count, step) for step, count in enumerate((1, 9, 20))]
+    paths = [save_counter(f"run/step={step}.ckpt", count, step) for step, count in enumerate((1, 15, 20))]
     for count in (3, 2):
         select_checkpoint(make_plan(paths[:count], write_config()), "out", budget=4)
     winners = [json.loads(Path("out", name).read_text())["winner"] for name in ("selection.1.json", "selection.json")]
