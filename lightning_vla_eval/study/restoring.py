@@ -22,7 +22,9 @@ def restore(module: Any, data: Any, checkpoint: Checkpoint, contents: dict[str, 
     try:
         odd_keys = module.load_state_dict(contents["state_dict"], strict=module.strict_loading)
     except RuntimeError as error:
-        raise MisfitCheckpoint(f"{checkpoint.path} does not fit the config's model. {error}") from None
+        raise MisfitCheckpoint(
+            f"{checkpoint.path} does not fit the config's model. {' '.join(str(error).split())}"
+        ) from None
     if data is not None and type(data).__qualname__ in contents:
         data.load_state_dict(contents[type(data).__qualname__])
     cautions = _partly_loaded(module, checkpoint, *odd_keys) if odd_keys else []
