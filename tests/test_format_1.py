@@ -91,6 +91,12 @@ def test_checkpoints_reproduce_their_scores_and_make_a_table():
     assert build_report(["table"]).source.steps == {7: 12}
 
 
+def test_old_and_new_seeds_of_one_config_are_one_model():
+    main(["fit", "--config", "logs/version_0/config.yaml", "--seed_everything", "8"])
+    main(["evaluate", str(SAVED / "step=12.ckpt"), "logs/version_2/checkpoints/step=12.ckpt", "--output", "out"])
+    assert build_report(["out"]).seeds == build_report(["logs/version_0", "logs/version_2"]).seeds == [7, 8]
+
+
 def test_a_stopped_evaluation_goes_on():
     stored = Path("interrupted/held_out.jsonl").read_bytes()
     (scored,) = evaluate_checkpoints(make_plan([SAVED / "step=8.ckpt"]).playing(episodes=6), "interrupted")

@@ -97,6 +97,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
         self._undo: ExitStack | None = None
         self._dummy_loop: _lightning.DummyLoop | None = None
         self._seed: int | None = None
+        self._module_id: int | None = None
 
     def make_evaluator(self, **changes: Any) -> Evaluator:
         """An :class:`Evaluator` with this callback's arguments, apart from ``changes``. The commands use it too."""
@@ -116,7 +117,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to a running Trainer, so that a module which holds the callback can be pickled."""
         own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return own | {"_run": None, "_undo": None, "_dummy_loop": None}
+        return own | {"_run": None, "_undo": None, "_dummy_loop": None, "_module_id": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -144,7 +145,8 @@ class VLAEvalCallback(Callback, _OtherCallback):
             trainer.callbacks = [*ours, *(callback for callback in trainer.callbacks if callback not in ours)]
             if trainer.world_size > 1 and not dummy_loop:
                 _lightning.include_empty_ranks(trainer, undo)
-        if not self._state or (stage == "fit" and trainer.global_step == 0):
+        is_other_module, self._module_id = self._module_id not in (None, id(pl_module)), id(pl_module)
+        if not self._state or (trainer.global_step == 0 if stage == "fit" else is_other_module):
             self.load_state_dict({"validations": 0})
         tracker = RunTracker.of(trainer, ours[0]._seed, undo)
         tracker.parent = tracker.parent or Origin.from_dict(self._state)  # this Trainer has trained before
@@ -186,7 +188,7 @@ class VLAEvalCallback(Callback, _OtherCallback):
                 self._state["ends_epoch_forced"] = trainer.is_last_batch
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._run and not trainer.sanity_checking:
+        if self._run and self._run.progress:
             self._run.progress.note_weights()  # before anyone swaps in an average
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:

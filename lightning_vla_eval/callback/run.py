@@ -1,9 +1,11 @@
 """What one callback does during one call of ``fit`` or ``validate``: check, evaluate, log and store."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from typing import Any
+
+from torch.nn import ModuleList
 
 from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.callback import _lightning
@@ -17,7 +19,9 @@ from lightning_vla_eval.evaluation.inference import isolate_rng
 from lightning_vla_eval.evaluation.result import Mode
 from lightning_vla_eval.evaluation.trainer import is_automatic, module_policy, overrides
 from lightning_vla_eval.policy.checkpoints import OTHER_WEIGHTS_SCORED, warn_if_marked
+from lightning_vla_eval.policy.loading_checks import loading_cautions
 from lightning_vla_eval.policy.protocol import Policy, networks_of
+from lightning_vla_eval.policy.weights import sample_weights, stale_copy_caution
 from lightning_vla_eval.records.types import Evaluation, as_stored
 from lightning_vla_eval.report.writer import RunWriter, or_warn
 
@@ -53,7 +57,9 @@ class Run:
         self.modes: dict[str, Mode] = {}
         self.others_keys: set[str] | None = None
         self._own_loader, self._tracker = evaluator.dataloader, tracker
-        self.progress = TrainingProgress(trainer.lightning_module)
+        self.progress: TrainingProgress | None = None
+        self._used: dict[str, Any] = {}
+        self._loaded: dict[str, Any] = {}
         self._weights: ScoredWeights | None = None
         self.summary_writers = [
             each.experiment for each in trainer.loggers if trainer.is_global_zero and is_a(each, "TensorBoardLogger")
@@ -74,7 +80,15 @@ class Run:
         if "run" in state and "branch" not in state and is_automatic(action_scale):
             evaluator.action_scale = None  # format 1 recorded no scale, and its default was the data's units
         if self._trainer.state.fn != "fit":
+            checkpoint, self._loaded = self._loaded, {}
+            for caution in (
+                loading_cautions(self._trainer.lightning_module, checkpoint, self._trainer.ckpt_path)
+                if checkpoint
+                else ()
+            ):
+                evaluator.add_caution(caution, caution)
             return
+        self.progress = TrainingProgress(self._trainer.lightning_module)
         given = as_stored(evaluator.action_scale)
         if (began := state.setdefault("action_scale", given)) != given and not is_automatic(action_scale):
             evaluator.warn_once(
@@ -106,7 +120,7 @@ class Run:
             with module_policy(trainer, self._make_policy) as (policy, context):
                 self.modes = self.evaluator.check(policy, by_task=bool(tasks), context=context)
             self.keys.check(self.modes)
-            self.progress.note_start(networks_of(policy), self.evaluator.trial_chunks)
+            self._used = sample_weights(ModuleList(networks_of(policy)))
         elif not trainer.sanity_checking:
             ours = f"{self.evaluator.empty_result.prefix}val_by_task/"
             self.modes = self.evaluator.possible_keys() | {key: "min" for key in tasks if key.startswith(ours)}
@@ -117,14 +131,18 @@ class Run:
         step = trainer.global_step if trainer.state.fn == "fit" else self._tracker.step
         self._update_data()
         weights, plays = ScoredWeights(trainer.lightning_module, step), self._count_validation()
-        with module_policy(trainer, self._make_policy) as (policy, context):
+        copies = self.progress.copies.in_use() if self.progress else nullcontext(list[str]())
+        with module_policy(trainer, self._make_policy) as (policy, context), copies as stale_layers:
+            used = sample_weights(ModuleList(networks_of(policy)))
             self._weights = None if context.sharded else weights.used_by(networks_of(policy))
             self.result = result = self.evaluator.evaluate(policy, rollouts=plays, videos=bool(boards), context=context)
         self.keys.log(result, log)
-        cautions = list(result.cautions)
-        if trainer.state.fn == "fit" and not context.sharded and self.progress.is_stale(networks_of(policy), result):
-            cautions.append(STALE)
-            self.evaluator.warn_once("stale weights", f"At step {step}: {STALE}")
+        cautions, earlier, self._used = list(result.cautions), self._used, used
+        if self.progress and not context.sharded:
+            is_stale = self.progress.is_stale(used, earlier, self.evaluator.trial_chunks, result)
+            if is_stale or stale_layers:
+                cautions.append(STALE if is_stale else stale_copy_caution(stale_layers))
+                self.evaluator.warn_once("stale weights", f"At step {step}: {cautions[-1]}")
         if trainer.state.fn == "fit":
             # With these, the commands can check a checkpoint that has been moved away from its records.
             logged = {"step": step, "scores": result.scores, "protocol": result.held_out_protocol, "cautions": cautions}
@@ -182,5 +200,6 @@ class Run:
     def _load_checkpoint(self, load: Callable, *args: Any, **kwargs: Any) -> dict:
         warn_if_marked(checkpoint := load(*args, **kwargs), self._trainer.ckpt_path)
         if self._trainer.state.fn == "validate":
+            self._loaded = checkpoint  # to be checked once the module's hook has had its say
             self._state |= checkpoint.get("callbacks", {}).get(self._state_key, {})
         return checkpoint

@@ -29,8 +29,8 @@ class SaveConfig(Callback, _OtherCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         tracker, config = RunTracker.of(trainer, self._seed, self._undo), yaml.safe_load(self._text)
         tracker.seed = self._seed
-        for part in ("model", "data"):
-            tracker.settings |= as_recipe((config.get(part) or {}).get("init_args", {}), part)
+        for part in ("model", "data", "optimizer", "lr_scheduler"):
+            tracker.settings |= as_recipe((config.get(part) or {}).get("init_args", {}), part.removeprefix("lr_"))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:

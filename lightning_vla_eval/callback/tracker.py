@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import is_a
 from lightning_vla_eval.callback import _lightning
-from lightning_vla_eval.callback.recipe import recipe_of
+from lightning_vla_eval.callback.recipe import GROUP_RATES, recipe_of
 from lightning_vla_eval.policy.checkpoints import ORIGIN, origin_of
 from lightning_vla_eval.records import Origin
 from lightning_vla_eval.records.files import RUNS_FOLDER
@@ -45,11 +46,17 @@ class RunTracker:
     @cached_property
     def origin(self) -> Origin:
         """This call's run and branch. Read it only once any checkpoint has been loaded and the data set up."""
-        parent, is_training = self.parent, self._trainer.state.fn == "fit"
-        if parent and not is_training:  # it may score other weights at the same step, so it stands as a run of its own
-            return Origin.new(parent.training_seed, parent.branch.recipe)
-        recipe = recipe_of(self._trainer) | self.settings
-        return parent.continued(self.step, recipe) if parent else Origin.new(self.seed, recipe)
+        parent, recipe = self.parent, recipe_of(self._trainer) | self.settings
+        if self._trainer.state.fn != "fit":  # it may score other weights at the same step, so it is a run of its own
+            new = Origin.new(parent.training_seed, parent.branch.recipe) if parent else Origin.new(self.seed, recipe)
+            return replace(new, branch=replace(new.branch, is_training=False))
+        if parent is None:
+            return Origin.new(self.seed, recipe)
+        # The seed and the rates that the run began with cannot be read from the Trainer any more.
+        loaded = {
+            key: value for key, value in parent.branch.recipe.items() if key.endswith((GROUP_RATES, "seed_everything"))
+        }
+        return parent.continued(self.step, recipe | loaded)
 
     @cached_property
     def folder(self) -> Path:

@@ -7,11 +7,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_vla_eval.evaluation import Result
-from lightning_vla_eval.policy.weights import are_equal, sample_weights, some_values
+from lightning_vla_eval.evaluation.checks.samples import are_tied
+from lightning_vla_eval.policy.weights import StaleCopies, are_equal, lags_behind, sample_weights, some_values
 
+_Chunks = Mapping[str, tuple[np.ndarray, np.ndarray]]
 STALE = (
     "Training has changed the module's weights, but the policy has not changed with them. It may be built on a copy "
-    "that is never updated, or on an average that has not started."
+    "that is never updated, or on an average that has hardly started."
 )
 
 
@@ -39,40 +41,47 @@ class ScoredWeights:
 
 
 class TrainingProgress:
-    """Finds a policy that stays as it was while its module is trained."""
+    """Finds a policy that stays as it was while its module is trained. Build it before the first step.
+
+    Attributes:
+        copies: finds the stale copies among the module's own layers.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._has_trained = module, False
-        self._trained: dict[str, Tensor] = {}
-        self._used: dict[str, Tensor] = {}
-        self._chunks: Mapping[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._module, self._has_trained, self.copies = module, False, StaleCopies(module)
+        self._start = self._trained = sample_weights(module)
         self._scores: Mapping[str, float] = {}
 
-    def note_start(self, networks: Sequence[nn.Module], chunks: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
-        """Note the policy's networks and its samples before the first step."""
-        self._trained, self._has_trained = sample_weights(self._module), False
-        self._used, self._chunks = sample_weights(nn.ModuleList(networks)), chunks
-
     def note_weights(self) -> None:
-        """Note the weights that the optimizer has made."""
+        """Note the weights that the optimizer has made, before any average is swapped in."""
         before, self._trained = self._trained, sample_weights(self._module)
         self._has_trained = not are_equal(before, self._trained)
 
-    def is_stale(self, networks: Sequence[nn.Module], result: Result) -> bool:
-        """Whether the module has changed since the last evaluation, and the policy has not."""
-        used, self._used = self._used, sample_weights(nn.ModuleList(networks))
+    def is_stale(
+        self, used: Mapping[str, Tensor], earlier: Mapping[str, Tensor], chunks: _Chunks, result: Result
+    ) -> bool:
+        """Whether the module has changed since the last evaluation, and the policy has not.
+
+        Args:
+            used, earlier: the weights of the policy's networks, now and at the last evaluation or check.
+            chunks: what the policy sampled before the first step.
+        """
         scores, self._scores = self._scores, result.scores
-        if not self._used:  # a scripted policy
+        if not (self._has_trained and used):  # a scripted policy has no weights
             return False
-        if not result.scores:
-            return self._has_trained and bool(used) and are_equal(used, self._used)
-        is_as_at_start = bool(self._chunks) and all(
+        is_as_at_start = bool(chunks) and all(
             key in result.sampled_chunks
             and np.isfinite(samples).any()
             and np.array_equal(samples, result.sampled_chunks[key][0], equal_nan=True)
-            for key, (samples, _) in self._chunks.items()
+            for key, (samples, _) in chunks.items()
         )
-        return self._has_trained and (is_as_at_start or scores == result.scores)
+        swapped_in = sample_weights(self._module).values()
+        return (
+            is_as_at_start
+            or are_tied(scores, result.scores)
+            or (bool(earlier) and are_equal(earlier, used))
+            or lags_behind(self._start.values(), swapped_in, self._trained.values())
+        )
 
 
 def _digest(values: Tensor) -> tuple[float, ...]:

@@ -72,6 +72,7 @@ class Evaluator:
             Clear it to have new data give a new scale.
         trial_chunks: after :meth:`check`, the ``sampled_chunks`` that a result of the same weights would hold.
         findings: the warnings given so far, by kind.
+        cautions: those of them that concern the set-up, and so go into every result.
 
     Example:
         >>> import torch
@@ -124,7 +125,7 @@ class Evaluator:
         #: The callback adds each training batch, to find held-out episodes among them.
         self.training_episodes = TrainingEpisodes()
         self.findings: dict[str, str] = {}
-        self._cautions: dict[str, str] = {}
+        self.cautions: dict[str, str] = {}
         self._checked: set[str] = set()
         self.scales: dict[str, list[float] | None] = {}
         self.trial_chunks: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -201,7 +202,7 @@ class Evaluator:
                 except SimulatorError as error:
                     warnings.warn(f"The failures could not be filmed: {error}", stacklevel=2)
             self._check_demonstrations(is_whole=True)
-        cautions = [*self._cautions.values(), *of_actions]
+        cautions = [*self.cautions.values(), *of_actions]
         return replace(result, seconds=self.distributed.on_rank_zero(lambda: seconds), cautions=cautions)
 
     def check(
@@ -255,7 +256,7 @@ class Evaluator:
 
     def add_caution(self, kind: str, message: str) -> None:
         """Warn once of a fault in the set-up, and put it in the ``cautions`` of each result from now on."""
-        self._cautions[kind] = message
+        self.cautions[kind] = message
         self.warn_once(kind, message)
 
     def _loaders(self) -> dict[str, Any]:

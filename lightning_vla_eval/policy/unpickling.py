@@ -6,6 +6,7 @@ apart from the few functions that rebuild tensors.
 
 import pickle
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ class Placeholder(dict):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
+
+    def __repr__(self) -> str:
+        return "<object>"
 
     def __call__(self, *_: Any) -> "Placeholder":
         return self
@@ -58,13 +62,19 @@ def load(file: Any, **options: Any) -> Any:
     return Unpickler(file, **options).load()
 
 
-def holds_placeholder(value: Any) -> bool:
-    """Whether there is a placeholder anywhere in these nested containers."""
-    waiting, seen = [value], set()
+def members(value: Any) -> Iterator[tuple[str, Any]]:
+    """Everything in these nested containers, with its dotted path. Placeholders may refer to each other in circles."""
+    waiting, seen = [("", value)], set()
     while waiting:
-        if isinstance(each := waiting.pop(), Placeholder) or (isinstance(each, type) and issubclass(each, Placeholder)):
-            return True
+        path, each = waiting.pop()
+        yield path, each
         if isinstance(each, dict | list | tuple | set) and id(each) not in seen:
             seen.add(id(each))
-            waiting += [*each, *each.values()] if isinstance(each, dict) else each
-    return False
+            waiting += [
+                (f"{path}.{key}", part) for key, part in (each.items() if isinstance(each, dict) else enumerate(each))
+            ]
+
+
+def holds_placeholder(value: Any) -> bool:
+    """Whether there is a placeholder, or a class of them, anywhere in these nested containers."""
+    return any(issubclass(each if isinstance(each, type) else type(each), Placeholder) for _, each in members(value))

@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_vla_eval._arguments import InputError
 
 CONFIG_FILE = "config.yaml"
 _HEADING = b"# Saved by lightning-vla-eval for the branch "
+
+
+def class_and_arguments(section: dict[str, Any]) -> dict[str, Any]:
+    """A config's model or data, as a recipe has it."""
+    return {"class": str(section.get("class_path")).rpartition(".")[2], **(section.get("init_args") or {})}
 
 
 def save_config(folder: Path, branch: str, text: str) -> None:
@@ -18,7 +24,12 @@ def save_config(folder: Path, branch: str, text: str) -> None:
 
 def find_config(folders: Sequence[Path], branch: str | None, checkpoint: Path) -> Path:
     """A branch's own config in these folders, or else the first ``config.yaml`` that is no other branch's."""
-    files = [file for folder in folders for file in sorted(folder.glob("config*.yaml"))]
+    files = [
+        file
+        for folder in folders
+        for file in (folder / f"config_{branch}.yaml", folder / CONFIG_FILE)
+        if file.is_file()
+    ]
     owners = {file: file.read_bytes().partition(b"\n")[0].partition(_HEADING)[2].strip().decode() for file in files}
     found = [file for file in files if branch and owners[file] == branch]
     found += [file for file in files if file.name == CONFIG_FILE and not (branch and owners[file])]

@@ -5,11 +5,15 @@ import enum
 import math
 import os
 import re
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 MOST_SETTINGS, _DEEPEST, _LONGEST_LIST = 2000, 10, 32
 #: The size of the training set. A split by episode changes it a little from seed to seed.
@@ -17,15 +21,23 @@ EXAMPLES = "data.examples"
 _EXAMPLES_TOLERANCE = 0.1
 #: Marks a recipe that was pieced together afterwards. What it lacks is unknown, and so is no difference.
 PARTIAL = "is_partial"
-_SECRET = re.compile(r"(^|_)(api_?key|secret|password|credentials?)($|_)|(^|(hf|hub|auth|access|api)_)token$", re.I)
-#: Settings that differ between the seeds of one model: the seed, and where and how a job runs and logs.
+#: Sizes of the model, which a recipe lacks where they could not be counted.
+_COUNTS = ("weights", "trainer.parameters", "trainer.trained_parameters")
+_SECRET = re.compile(r"api_?key|secret|password|credential|(^|hf_?|hub_|auth_|access_|api_)token$", re.I)
+#: A short text under such a name is a setting, as in ``image_key``, and a long one is a secret.
+_MAYBE_SECRET, _SHORTEST_SECRET = re.compile(r"token$|key(_id)?$|auth", re.I), 16
+_SEED = re.compile(r"(^|\.)((\w+_)?seed(_everything)?|random_state)$", re.I)
+#: Settings that differ between the seeds of one model: where and how a job runs and logs, and its data's statistics.
 _OF_ONE_RUN = re.compile(
-    r"(^|\.)(\w+_)?seed(_everything)?$|(^|\.)(wandb|hydra|loggers?|logging)[._]"
-    r"|(^|\.)(\w+_)?(out|output|logs?|save|ckpt|checkpoint|work|run|exp|cache|default_root)_?(dir|root|folder)$"
+    r"(^|\.)(wandb|hydra|loggers?|logging)[._]|(^|[._])(stats|statistics)(\.|$)"
+    r"|(^|\.)((tb|tensorboard|model|video|eval)_)?"
+    r"((out|output|logs?|save|results?)_?(dir|root|folder|path)|(ckpt|checkpoint|work|run|exp|cache|default_root)_?dir)$"
     r"|(^|\.)((run|exp|experiment|job)_?(name|id)|(num|n)_workers|pin_memory|persistent_workers|prefetch_factor"
-    r"|resume\w*|tags|notes|device|local_rank)$",
+    r"|resume(_from_checkpoint|_path)?|tags|notes|device|local_rank)$",
     re.I,
 )
+_SEED_IN_NAME = re.compile(r"(seed[=_-]?)\d+", re.I)
+_STATISTIC = re.compile(r"(^|[._])(mean|std|min|max|q01|q99)s?$", re.I)
 
 
 def as_recipe(settings: Any, prefix: str = "") -> dict[str, Any]:
@@ -41,12 +53,15 @@ def as_recipe(settings: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _flattened(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    attributes = getattr(value, "__dict__", {})
-    # OmegaConf's nodes, read without resolving their references.
-    value = attributes.get("_content", attributes.get("_val", value))
+    value = _unwrapped(value)
+    if hasattr(value, "tolist") and hasattr(value, "shape"):  # an array, a tensor or one of NumPy's numbers
+        is_small = type(value).__name__ in ("Tensor", "ndarray") and math.prod(value.shape) <= MOST_SETTINGS
+        value = value.tolist() if is_small or isinstance(value, np.generic) else type(value)
     members = None if len(above) == _DEEPEST or id(value) in above else _members(value)
     if members is None:
-        yield name, _plain(value)
+        plain = _plain(value)
+        if not (isinstance(plain, str) and len(plain) >= _SHORTEST_SECRET and _MAYBE_SECRET.search(name)):
+            yield name, plain
         return
     found = (
         pair
@@ -54,12 +69,30 @@ def _flattened(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[
         if (key == "_target_" or not str(key).startswith("_")) and not _SECRET.search(str(key))
         for pair in _flattened(member, f"{name}.{key}" if name else str(key), (*above, id(value)))
     )
-    if isinstance(value, list | tuple):
-        items = list(islice(found, MOST_SETTINGS))
-        is_flat = [key for key, _ in items] == [f"{name}.{index}" for index in range(len(value))]
-        yield from [(name, [item for _, item in items])] if is_flat and len(items) <= _LONGEST_LIST else items
-    else:
+    if not isinstance(value, list | tuple):
         yield from found
+    elif not _STATISTIC.search(name):  # a normaliser's numbers follow from the seed's split
+        items = list(islice(found, MOST_SETTINGS))
+        if len(value) > _LONGEST_LIST:
+            yield name, f"{len(value)} items, {zlib.crc32(repr(items).encode()):08x}"
+        elif [key for key, _ in items] == [f"{name}.{index}" for index in range(len(value))]:
+            yield name, [item for _, item in items]
+        else:
+            yield from items
+
+
+def _unwrapped(value: Any) -> Any:
+    """What one of OmegaConf's nodes holds. References to other settings are resolved, but no resolver is run."""
+    attributes = getattr(value, "__dict__", {})
+    content = attributes.get("_content", attributes.get("_val", value))
+    if content is value or not isinstance(content, dict) or isinstance(value, dict):
+        return content
+    resolved = dict(content)
+    for key, node in content.items():
+        if isinstance(text := _unwrapped(node), str) and "${" in text and ":" not in text:
+            with suppress(Exception):
+                resolved[key] = value[key]
+    return resolved
 
 
 def _members(value: Any) -> Mapping[Any, Any] | None:
@@ -78,8 +111,6 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
 def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
     if value is None or isinstance(value, bool):
         return value
     for kind in (int, float, str):
@@ -92,13 +123,17 @@ def differing_settings(recipes: Sequence[Mapping[str, Any]], ignored: Collection
     """The settings in which these recipes are different models. ``ignored`` names further ones that do not count."""
 
     def differs(key: str) -> bool:
-        first, *others = values = [recipe.get(key) for recipe in recipes if key in recipe or PARTIAL not in recipe]
+        known = [recipe for recipe in recipes if key in recipe or not (PARTIAL in recipe or key in _COUNTS)]
+        first, *others = values = [recipe.get(key) for recipe in known]
         if key == EXAMPLES and all(isinstance(value, int) for value in values):
             return not all(math.isclose(first, other, rel_tol=_EXAMPLES_TOLERANCE) for other in others)  # type: ignore[arg-type]
-        return any(other != first for other in others)
+        masked = [_SEED_IN_NAME.sub(r"\1", value) if isinstance(value, str) else value for value in values]
+        return any(other != masked[0] for other in masked)
 
     def is_ignored(key: str) -> bool:
-        return any(fnmatchcase(f".{key}.", f"*.{pattern}.*") for pattern in ignored) or bool(_OF_ONE_RUN.search(key))
+        return any(fnmatchcase(f".{key}.", f"*.{pattern}.*") for pattern in ignored) or bool(
+            _OF_ONE_RUN.search(key) or _SEED.search(key)
+        )
 
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != PARTIAL)
     return [key for key in keys if differs(key) and not is_ignored(key)]

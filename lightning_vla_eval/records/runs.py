@@ -24,12 +24,14 @@ class Branch:
         started: when it began, in seconds since 1970.
         recipe: the settings that it trained with, by dotted name.
         ancestors: for each branch that it continues, the step at which it left that one.
+        is_training: False for a call of ``Trainer.validate``.
     """
 
     id: str = ""
     started: float = 0.0
     recipe: dict[str, Any] = field(default_factory=dict)
     ancestors: dict[str, int] = field(default_factory=dict)
+    is_training: bool = True
 
     def passed_through(self, other: "Branch", step: int) -> bool:
         """Whether the weights that ``other`` had at ``step`` are part of this branch's history."""

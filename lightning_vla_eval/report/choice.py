@@ -159,15 +159,19 @@ def _latest_shared_step(evaluations: Sequence[Stored]) -> int:
 
 def _of_latest_run(evaluations: Sequence[Stored], notes: list[str]) -> list[Stored]:
     """Of one seed's evaluations, those of the run that began last. Runs that repeat a seed are never pooled."""
-    shown = max(reversed(evaluations), key=lambda stored: stored.evaluation.branch.started).evaluation.run
+    # A call of validate() takes the place of training's last evaluation only in training's own folder.
+    homes = {stored.file for stored in evaluations if stored.evaluation.branch.is_training}
+    candidates = [stored for stored in reversed(evaluations) if not homes or stored.file in homes]
+    shown = max(candidates, key=lambda stored: stored.evaluation.branch.started).evaluation.run
     others = {
         stored.evaluation.run: stored for stored in sorted(evaluations, key=_step) if stored.evaluation.run != shown
     }
-    if others:
+    own = [(_step(stored), stored.evaluation.episodes) for stored in evaluations if stored.evaluation.run == shown]
+    if others := {run: each for run, each in others.items() if (_step(each), each.evaluation.episodes) not in own}:
         left_out = listed((f"--run {run} ({_summary(stored)})" for run, stored in others.items()), most=6)
         notes.append(
             f"Several runs have the same settings and the seed {evaluations[0].seed}, and are never pooled. The table "
-            f"shows the latest, {shown}, and not {left_out}."
+            f"shows {shown}, and not {left_out}."
         )
     return [stored for stored in evaluations if stored.evaluation.run == shown]
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from lightning_vla_eval._arguments import InputError
@@ -22,7 +23,8 @@ _NEVER_POOLED = ("step", "split", "protocol")
 #: Further columns that may describe a condition or a seed, but as often show different evaluations.
 _SUSPECT = re.compile(
     "(global|train|training|checkpoint)_steps?|epoch|iteration|suite|task_group|benchmark|dataset|env|environment|"
-    "simulator|robot|lr|learning_rate|batch_size|architecture|backbone|agent|algorithm|variant|config|ckpt|max_steps"
+    "simulator|robot|lr|learning_rate|batch_size|architecture|backbone|agent|algorithm|variant|config|ckpt|max_steps|"
+    "exp|experiment|run|(exp|experiment|run|model)_(name|id|type|variant)|setup|setting"
 )
 _SUMMARY_WORD = "(total|subtotal|sum|overall|mean|average|avg)s?"
 _SUMMARY = re.compile(
@@ -73,14 +75,36 @@ def _without_totals(rows: list[Row], warn: _Warn) -> list[Row]:
     """Leave out the rows that sum or average others."""
     # Where every row has the word, as in a task column of "all", there are no others to sum.
     mixed = {column for row in rows for column in row.cells if not _is_summary(row, column)}
-    kept = []
+    kept, sums = (
+        [],
+        _sums([row for row in rows if not any(_is_summary(row, name) for name in mixed & {"seed", *_LABELS})]),
+    )
     for row in rows:
         first = next(column for column, cell in row.cells.items() if cell)
-        if any(_is_summary(row, column) for column in mixed & {first, "seed", *_LABELS}) or _is_sum(row, rows):
+        if (
+            any(_is_summary(row, column) for column in mixed & {first, "seed", *_LABELS})
+            or row.line in sums
+            or _is_sum(row, rows)
+        ):
             warn(f"line {row.line} is left out as a total: {row}")
         else:
             kept.append(row)
     return kept
+
+
+def _sums(rows: Sequence[Row]) -> set[int]:
+    """The lines of the last tasks or named seeds whose counts are exactly those of the ones above them together."""
+    found = set()
+    for column in ("task", "seed"):
+        groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+        for row in rows:
+            groups[tuple(row[name] for name in ("seed", *_LABELS) if name != column)].append(row)
+        for *above, last in groups.values():
+            cells = [(row["successes"] or row["success"], row["episodes"]) for row in (*above, last)]
+            if len(above) > 1 and not last[column].isdecimal() and all(map(str.isdecimal, chain(*cells))):
+                *parts, whole = ([*map(int, pair)] for pair in cells)
+                found |= {last.line} if whole == [*map(sum, zip(*parts, strict=True))] else set()
+    return found
 
 
 def _is_summary(row: Row, column: str) -> bool:
@@ -88,6 +112,8 @@ def _is_summary(row: Row, column: str) -> bool:
     words = " ".join(re.findall(r"(?:[^\W_]|=)+", re.sub(r"\(.*", "", row[column].casefold())))
     if words == "all":  # a condition may make all changes at once, and a model may be trained on all tasks
         return column in ("seed", "task") or row.cells.get("seed") == ""
+    if column == "task" and re.fullmatch(r"(average|avg|mean) sr|\w+ (average|avg|mean)", words):
+        return True
     return bool(_SUMMARY.fullmatch(words)) or (column == "seed" and words in _STATISTICS)
 
 

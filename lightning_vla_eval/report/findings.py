@@ -45,7 +45,8 @@ def _unfair_test(shown: Evaluation, others: list[Evaluation]) -> list[str]:
     if shown.protocol.get("split") != "test":
         return []
     earlier = {(e.task, e.scene) for each in others if each.protocol.get("split") != "test" for e in each.episodes}
-    seen = {*shown.seen, *(episode.scene for episode in shown.episodes if (episode.task, episode.scene) in earlier)}
+    seen = {scene for each in others for scene in each.seen}
+    seen |= {episode.scene for episode in shown.episodes if (episode.task, episode.scene) in earlier}
     notes = [*filter(None, [seen_scenes(shown, seen)])]
     steps = {each.step for each in others if each.protocol.get("split") == "test"}
     if shown.step < max(steps) and not shown.selected:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from lightning_vla_eval.records import Branch
-from lightning_vla_eval.records.configs import CONFIG_FILE
+from lightning_vla_eval.records.configs import CONFIG_FILE, class_and_arguments
 from lightning_vla_eval.records.recipes import PARTIAL, as_recipe
 from lightning_vla_eval.report.choice import Runs
 
@@ -58,7 +58,7 @@ def _with_recipe(runs: Runs, folder: Path) -> Runs:
         return runs
     config = _read(folder / CONFIG_FILE)
     parts = {
-        part: config[part].get("init_args", {}) for part in ("model", "data") if isinstance(config.get(part), dict)
+        part: class_and_arguments(config[part]) for part in ("model", "data") if isinstance(config.get(part), dict)
     }
     if not (recipe := as_recipe(parts or {"model": _read(folder / "hparams.yaml")})):
         return runs

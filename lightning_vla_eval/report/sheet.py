@@ -64,6 +64,7 @@ def read_sheet(path: Path, warn: Callable[[str], object]) -> list[Row]:
     separator, header_line, headings = _header(text)
     known = _COLUMNS.keys() & set(headings)
     rows: list[Row] = []
+    labels: dict[str, str] = {}
     for line, cells in _lines(text, separator):
         if line <= header_line or not "".join(cells).strip("-:= "):
             continue
@@ -76,12 +77,16 @@ def read_sheet(path: Path, warn: Callable[[str], object]) -> list[Row]:
         row = Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
         if _is_remark(row):
             warn(f"line {line} is left out as a remark: {row}")
+            # It may be the top of merged cells, such as a model's heading or a condition that was not run.
+            labels |= {name: row[name] for name in _NEEDED["condition"] if row[name] and not row[name].startswith("#")}
         elif any(cells[len(headings) :]):
             raise row.refusal(f"there are more cells than headings: {row}. Quote a cell with a separator.")
         elif len(rows) == MOST_ROWS:
             raise InputError(f"a table may have at most {MOST_ROWS:,} rows.")
         else:
+            row.cells |= {name: label for name, label in labels.items() if not row[name]}
             rows.append(row)
+            labels = {}
     return rows
 
 

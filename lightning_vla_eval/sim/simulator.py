@@ -3,8 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.records import Outcome
 from lightning_vla_eval.records.types import NON_FINITE
 from lightning_vla_eval.sim.solved import looks_solved, starts_solved
+from lightning_vla_eval.sim.sources import source_files
 from lightning_vla_eval.sim.suite import Environment, Observation, Scene, Start, Suite
 
 
@@ -81,8 +83,15 @@ class ActionSpace:
     high: np.ndarray
 
 
-Command = Reset | Step | Replay
-Reply = Observed | Done | Video
+@dataclass
+class Sources:
+    """Asks for the user's source files that the simulator's process has imported, and answers with them."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+
+
+Command = Reset | Step | Replay | Sources
+Reply = Observed | Done | Video | Sources
 
 
 MAX_CLIP_FRAMES = 40
@@ -119,6 +128,8 @@ class Simulator:
                 return Observed(self._recent(), self._start)
             case Replay(job, actions):
                 return self._film(job, actions)
+            case Sources():
+                return Sources(source_files())
 
     def _reset(self, job: Job) -> Start:
         self._job, self._steps, self._start = job, 0, self.env.reset(job.scene, self._conditions[job.condition])

@@ -1,11 +1,7 @@
 """Tests whether a policy and a simulator still do what they did when episodes were stored."""
 
 import math
-import sys
-import sysconfig
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +9,6 @@ from lightning_vla_eval.evaluation import Rollouts
 from lightning_vla_eval.records import Episode
 from lightning_vla_eval.sim import Scene
 from lightning_vla_eval.sim.simulator import Job
-from lightning_vla_eval.study.checkpoints import digest_of
 
 #: Episodes, each with the policy's chunks of actions in it.
 Trace = list[tuple[Episode, np.ndarray]]
@@ -25,9 +20,9 @@ _TOLERANCE = 1e-4
 
 
 def jobs_to_trace(rollouts: Rollouts) -> list[Job]:
-    """An episode of each condition, and three at least, spread over the tasks."""
+    """An episode of each condition and of each task, and three at least."""
     names, tasks = rollouts.condition_names, rollouts.suite.tasks
-    count, numbers = max(len(names), _LEAST_TRACED), rollouts.episode_count
+    count, numbers = max(len(names), len(tasks), _LEAST_TRACED), rollouts.episode_count
     scenes = [
         Scene(
             rollouts.seed,
@@ -68,26 +63,3 @@ def ends_alike(one: Episode, other: Episode) -> bool:
 def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
     sizes = np.nan_to_num(abs(one), posinf=0).max(axis=(0, 1))
     return one.shape == other.shape and bool(np.isclose(one, other, 0, _TOLERANCE * sizes, equal_nan=True).all())
-
-
-def source_files() -> dict[str, Path]:
-    """The file of each loaded module that is the user's own, by the module's name."""
-    installed = (
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")),
-        str(Path(__file__).parents[1]) + "/",
-    )
-    # Not getattr, which would make a lazy module import.
-    files: dict[str, Any] = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()
-    }
-    own = {
-        name: Path(file)
-        for name, file in files.items()
-        if isinstance(file, str) and not file.startswith(installed) and "-packages" not in file
-    }
-    return {name: file for name, file in own.items() if file.suffix == ".py" and file.is_file()}
-
-
-def source_digests() -> dict[str, str]:
-    """A digest of each of :func:`source_files`. An edit may change only episodes that no trace holds."""
-    return {name: digest_of([file.read_bytes()]) for name, file in source_files().items()}

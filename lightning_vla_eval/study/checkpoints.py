@@ -16,7 +16,7 @@ import torch
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.policy.batches import leaves
 from lightning_vla_eval.policy.checkpoints import ORIGIN, callback_state, load_checkpoint, origin_of
-from lightning_vla_eval.policy.unpickling import holds_placeholder
+from lightning_vla_eval.policy.unpickling import holds_placeholder, members
 from lightning_vla_eval.records import Branch, Origin
 from lightning_vla_eval.records.files import WATCH_FILE
 from lightning_vla_eval.records.recipes import PARTIAL, as_recipe
@@ -162,7 +162,9 @@ def guess(contents: dict[str, Any], saved_at: Path) -> tuple[Origin, int]:
     settings = {"model": contents.get("hyper_parameters", {}), "data": contents.get("datamodule_hyper_parameters", {})}
     recipe = as_recipe(settings) | {PARTIAL: True}
     if "pytorch-lightning_version" in contents:
-        recipe["weights"] = sum(each.numel() for _, each in leaves(contents["state_dict"]) if torch.is_tensor(each))
+        recipe["weights"] = sum(
+            each.numel() for _, each in members(contents.get("state_dict")) if torch.is_tensor(each)
+        )
     else:  # nothing shows that two such files are seeds of one model, unless their paths say so
         recipe["path"] = re.sub("/+", "/", _SEED.sub("seed", f"{folder}/{_PROGRESS.sub('', file_name)}")).strip("/")
     seeds, branch = _SEED.findall(tail), Branch(digest_of([json.dumps(recipe).encode()]), recipe=recipe)

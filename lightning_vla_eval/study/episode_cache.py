@@ -1,7 +1,7 @@
 """``progress/``: keeps each episode as it ends, so that stopped work goes on where it was."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,17 +55,19 @@ class EpisodeCache:
         """How many actions of a chunk run, which is known only once the policy has acted."""
         return next((len(each["actions"][0]) for each in self._heading["trace"] if each["actions"]), None)
 
-    def open(self, trace: Tracer) -> None:
+    def open(self, trace: Tracer, source_files: Callable[[], dict[str, Path]]) -> None:
         """Take up the stored episodes that this policy and simulator would give again. Later calls do nothing."""
         if self._heading:
             return
-        ranks, checkpoint = self._plan.team, self.checkpoint
+        ranks, checkpoint, self._source_files = self._plan.team, self.checkpoint, source_files
         # Format 1 named its files by run and step.
         stems = checkpoint.digest, f"{digest_of([checkpoint.run.encode()])}-{checkpoint.step}"
 
         def read_all() -> list[_File]:
+            # Each reads its own files, and the first on each machine also those of ranks that are elsewhere or gone.
             paths = [path for stem in stems for path in sorted(self._folder.glob(f"{stem}.*jsonl"))]
-            return [] if ranks.local_rank else [file for path in paths if (file := self._read(path))]
+            own = (path for path in paths if not ranks.local_rank or path.name.endswith(f".{ranks.rank}.jsonl"))
+            return [file for path in own if (file := self._read(path))]
 
         files = [file for found in ranks.gather(read_all) for file in found]
         self._heading, episodes, migrated, self.outdated = ranks.on_rank_zero(lambda: self._choose(files, trace))
@@ -105,7 +107,7 @@ class EpisodeCache:
         for heading in sorted(headings.values(), key=lambda heading: -heading["made"]):
             stored = [(Episode(**each["episode"]), np.array(each["actions"])) for each in heading["trace"]]
             # The trace comes first, as it makes the policy import all that it needs.
-            if not (cause := behaviour.unlike_trace(stored, rollouts, trace) or _edited(heading["sources"])):
+            if not (cause := behaviour.unlike_trace(stored, rollouts, trace) or self._edited(heading["sources"])):
                 return (
                     heading,
                     [e for file in files if file.heading.get("id") == heading["id"] for e in file.episodes],
@@ -118,7 +120,7 @@ class EpisodeCache:
             for e, chunks in trace(behaviour.jobs_to_trace(rollouts), {})
         ]
         heading = {"format_version": FORMAT_VERSION, "id": new_id(), "made": time.time(), "identity": identity}
-        heading |= {"sources": behaviour.source_digests(), "trace": traced}
+        heading |= {"sources": self._source_digests(), "trace": traced}
         old = [] if causes else [file for file in files if self._is_of_format_1(file.heading, identity)]
         if old and (cause := self._unlike_format_1(old, trace)):
             causes.append(cause)
@@ -147,8 +149,16 @@ class EpisodeCache:
         if not all(map(behaviour.ends_alike, sample.values(), (episode for episode, _ in trace(list(sample), {})))):
             return "some of them end otherwise now"
         since = min(file.changed for file in files)
-        edited = (file for file in behaviour.source_files().values() if file.stat().st_mtime > since)
+        edited = (file for file in self._source_files().values() if file.stat().st_mtime > since)
         return next((f"{file} has been edited" for file in edited), None)
+
+    def _source_digests(self) -> dict[str, str]:
+        return {name: digest_of([file.read_bytes()]) for name, file in self._source_files().items()}
+
+    def _edited(self, stored: dict[str, str]) -> str | None:
+        """An edit may change only episodes that no trace holds."""
+        edited = (name for name, digest in self._source_digests().items() if stored.get(name, digest) != digest)
+        return next((f"{self._source_files()[name]} has been edited" for name in edited), None)
 
     def _read(self, path: Path) -> _File | None:
         try:
@@ -158,11 +168,6 @@ class EpisodeCache:
             )
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged. Remove it to evaluate {self.checkpoint.path} anew.") from None
-
-
-def _edited(stored: dict[str, str]) -> str | None:
-    edited = (name for name, digest in behaviour.source_digests().items() if stored.get(name, digest) != digest)
-    return next((f"{behaviour.source_files()[name]} has been edited" for name in edited), None)
 
 
 def _order(job: Job) -> tuple[str, str, int]:

@@ -11,8 +11,9 @@ from typing import Any, cast
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.evaluation import Evaluator, Result, RolloutRunner
+from lightning_vla_eval.evaluation.checks.samples import are_tied
 from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutScores, read_records, read_scores
-from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, measurement
+from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE
 from lightning_vla_eval.records.types import comparable, differences
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.sim.simulator import Job
@@ -123,7 +124,7 @@ class CheckpointScorer:
         stored: list[Any] = []
         for name, read in ((SCORES_FILE, read_scores), (EPISODES_FILE, read_records)):
             stored += plan.team.on_rank_zero(partial(read, folder) if (folder / name).exists() else list)
-        self._stored = {measurement(record): record for record in stored}
+        self._stored = {_slot(record): record for record in stored}
 
     def close(self) -> None:
         """End the workers."""
@@ -149,8 +150,9 @@ class CheckpointScorer:
             plan.rollouts.jobs() if plan.rollouts else [],
         )
         cache = EpisodeCache(self.writer.folder, plan, checkpoint)
-        result, reused = self._loader.run(plan, checkpoint, partial(self._evaluate, cache, jobs))
-        cautions = [*checkpoint.logged.get("cautions", ()), *result.cautions, *self._same_as_latest(saved, result)]
+        result, reused, found = self._loader.run(plan, checkpoint, partial(self._evaluate, cache, jobs))
+        cautions = [*checkpoint.logged.get("cautions", ()), *result.cautions, *found.values()]
+        cautions += self._same_as_latest(saved, result)
         if mismatch := self._compare_with_logs(plan, checkpoint, saved, result):
             mismatch = f"{saved.path} does not reproduce step {saved.step} of its run: {mismatch}"
             plan.team.on_rank_zero(lambda: warnings.warn(mismatch, ReproductionWarning, stacklevel=2))
@@ -174,22 +176,24 @@ class CheckpointScorer:
 
     def _evaluate(
         self, cache: EpisodeCache, jobs: Sequence[Job], evaluator: Evaluator, policy: Any, context: Any
-    ) -> tuple[Result, int]:
+    ) -> tuple[Result, int, dict[str, str]]:
+        """The result, how many episodes were reused, and the cautions, to which the loader may yet add."""
         # Held-out scores are never reused: only the whole pass could show that the data is still the same.
         held_out = evaluator.evaluate(policy, rollouts=False, context=context)
         if not jobs:
-            return held_out, 0
+            return held_out, 0, evaluator.cautions
         played, reused = self._play(cache, jobs, True, evaluator, policy, context)
         of_held_out: dict = {
             name: getattr(held_out, name) for name in ("scores", "sampled_chunks", "held_out_protocol")
         }
-        return replace(played, **of_held_out, seconds={}), reused
+        return replace(played, **of_held_out, seconds={}), reused, evaluator.cautions
 
     def _play(
         self, cache: EpisodeCache, jobs: Sequence[Job], videos: bool, evaluator: Evaluator, policy: Any, context: Any
     ) -> tuple[Result, int]:
         """The result of all these jobs, and how many of them had been played before."""
-        cache.open(partial(cast(RolloutRunner, self._runner).trace, policy, context))
+        runner = cast(RolloutRunner, self._runner)
+        cache.open(partial(runner.trace, policy, context), runner.source_files)
         missing = cache.missing(jobs)
         played = evaluator.evaluate(
             policy, held_out=False, videos=videos, context=context, jobs=missing, on_episode=cache.append
@@ -199,14 +203,18 @@ class CheckpointScorer:
         return replace(played, episodes=cache.episodes(jobs), protocol=protocol), len(jobs) - len(missing)
 
     def _store(self, scores: HeldOutScores | None, evaluation: Evaluation | None, result: Result) -> None:
-        """Add the records, unless the folder has them already."""
+        """Add the records, unless they are the folder's latest of their checkpoint already."""
 
         def if_new(record: Any) -> Any:
-            earlier = self._stored.get(measurement(record)) if record else None
-            is_known = earlier and earlier == record and {*record.cautions} <= {*earlier.cautions}
+            earlier = self._stored.get(_slot(record)) if record else None
+            is_known = (
+                earlier
+                and (earlier, earlier.protocol) == (record, record.protocol)
+                and {*record.cautions} <= {*earlier.cautions}
+            )
             if record is None or (is_known and not getattr(record, "selected", False)):
                 return None
-            self._stored[measurement(record)] = record
+            self._stored[_slot(record)] = record
             return record
 
         (self.writer.folder / FOLDER_NAME).mkdir(parents=True, exist_ok=True)  # it marks the folder as a command's
@@ -215,7 +223,7 @@ class CheckpointScorer:
     def _same_as_latest(self, checkpoint: Checkpoint, result: Result) -> list[str]:
         """A caution where a run's checkpoints of two steps score exactly alike."""
         (earlier, scores), self._latest = self._latest or (checkpoint, {}), (checkpoint, result.scores)
-        if not scores or scores != result.scores or earlier.run != checkpoint.run or earlier.step == checkpoint.step:
+        if not are_tied(scores, result.scores) or earlier.run != checkpoint.run or earlier.step == checkpoint.step:
             return []
         caution = (
             f"Steps {earlier.step} and {checkpoint.step} have exactly the same held-out scores, so the policy does not "
@@ -255,3 +263,8 @@ class CheckpointScorer:
             return unlike_episodes(logged.episodes, self._loader.run(plan, checkpoint, replay).episodes)
         except ChangedCheckpoint:
             return None
+
+
+def _slot(record: Evaluation | HeldOutScores) -> object:
+    """A checkpoint's held-out scores have one, and its episodes one for each split."""
+    return record.key, record.checkpoint, record.protocol.get("split")

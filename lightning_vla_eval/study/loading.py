@@ -28,6 +28,7 @@ from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rn
 from lightning_vla_eval.evaluation.trainer import NoBatches, is_automatic, module_policy, overrides
 from lightning_vla_eval.policy.checkpoints import callback_state
 from lightning_vla_eval.policy.protocol import Policy, networks_of
+from lightning_vla_eval.policy.weights import StaleCopies, stale_copy_caution
 from lightning_vla_eval.records.types import as_stored
 from lightning_vla_eval.study.checkpoints import Checkpoint, peek, read_checkpoint
 from lightning_vla_eval.study.plan import Plan
@@ -142,9 +143,11 @@ class _Validation(Callback, _OtherCallback):
             signal.raise_signal(signal.SIGTERM)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        with module_policy(trainer, self._make_policy) as (policy, context):
+        with module_policy(trainer, self._make_policy) as (policy, context), self._copies.in_use() as stale_layers:
             context = replace(context, progress=no_progress if self._plan.team.rank else progress_bar)
             self._results.append(self._work(self._evaluator, policy, context))
+        if stale_layers:
+            self._evaluator.add_caution("stale weights", stale_copy_caution(stale_layers))
         # The end hooks have no outputs to work on. As in a sanity check at step 0, what they write for a step then
         # replaces nothing that training wrote.
         trainer.fit_loop.load_state_dict(self._no_progress)
@@ -162,6 +165,7 @@ class _Validation(Callback, _OtherCallback):
         source = module if trainer.datamodule is None else trainer.datamodule
         evaluator.training_dataloader = _start_as_in_fit(trainer, source, with_hooks=not self._plan.load)
         contents, self._contents = self._contents, {}
+        self._copies = StaleCopies(module)
         data, load = trainer.datamodule, self._plan.load
         for caution in check_loaded(module, contents) if load else restore(module, data, self._checkpoint, contents):
             evaluator.add_caution(caution, caution)

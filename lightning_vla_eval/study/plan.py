@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning_vla_eval._arguments import InputError, check_count
 from lightning_vla_eval.evaluation import DistributedContext, Rollouts
-from lightning_vla_eval.records.configs import find_config
+from lightning_vla_eval.records.configs import class_and_arguments, find_config
 from lightning_vla_eval.records.files import RUNS_FOLDER
 from lightning_vla_eval.records.recipes import PARTIAL, as_recipe
 from lightning_vla_eval.records.types import as_stored, differences, library_versions
@@ -200,11 +200,8 @@ def _configs(
 def _completed(checkpoint: Checkpoint, own: Config) -> Checkpoint:
     seed, recipe = own.seed if checkpoint.training_seed is None else checkpoint.training_seed, checkpoint.branch.recipe
     if PARTIAL in recipe:
-        parts = {key: part.described for key, part in (("model", own.model), ("data", own.data)) if part}
-        named = {
-            key: {"class": each["class_path"].rpartition(".")[2], **each.get("init_args", {})}
-            for key, each in parts.items()
-        }
+        parts = {"model": own.model, "data": own.data}
+        named = {key: class_and_arguments(part.described) for key, part in parts.items() if part}
         recipe = as_recipe(named) | {key: value for key, value in recipe.items() if key != "path"}
     return replace(checkpoint, training_seed=seed, branch=replace(checkpoint.branch, recipe=recipe))
 

@@ -1,5 +1,6 @@
 """Follows a running job: evaluates each new checkpoint, draws its curves, and keeps the best."""
 
+import json
 import os
 import time
 import warnings
@@ -14,6 +15,7 @@ from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.analysis.success import listed
 from lightning_vla_eval.evaluation.result import Mode, Result, rollout_keys
 from lightning_vla_eval.records import Branch, Origin
+from lightning_vla_eval.records.configs import CONFIG_FILE
 from lightning_vla_eval.records.files import EPISODES_FILE, RUNS_FOLDER, SCORES_FILE
 from lightning_vla_eval.records.lines import set_aside
 from lightning_vla_eval.records.types import differences
@@ -92,7 +94,7 @@ def watch_run(
             stack.enter_context(FileLock(folder / "watch.lock").acquire(timeout=0))
         except Timeout:
             raise InputError(f"Another watcher is at work in {folder}.") from None
-        watcher = _Watcher(run, folder, plan_for, monitor, stack)
+        watcher = _Watcher(run, folder, plan_for, monitor, stack.enter_context(ExitStack()))
         queue = stack.enter_context(CheckpointQueue(source, folder / "waiting", watcher.state.handled, backlog, poll))
         misfit = None
         while (copy := queue.next()) or time.monotonic() < deadline:
@@ -144,7 +146,7 @@ class _Watcher:
         if monitor and self.state.best and monitor != self.state.best["monitor"]:
             self._check_unchanged((self.state.settings or {}) | {"monitor": monitor})
         self.state.write(folder)  # it holds the run's id, and keeps every queue out of this folder
-        self._scorer: CheckpointScorer | None = None
+        self._scorer: tuple[object, CheckpointScorer] | None = None
         self._has_scored = False
 
     def handle(self, copy: Path, origin: Path) -> Watched | None:
@@ -176,7 +178,7 @@ class _Watcher:
                 checkpoint, branch=checkpoint.origin.continued(checkpoint.step - 1, checkpoint.branch.recipe).branch
             )
         monitor = self._monitor or ("rollout/score" if plan.rollouts else "val/energy_score")
-        scorer = self._scorer = self._scorer or self._start(plan, monitor)
+        scorer, measure = self._scorer_for(plan, checkpoint, monitor)
         scored = scorer.score(plan, checkpoint, origin)
 
         result = replace(scored.result, name=None)
@@ -188,7 +190,7 @@ class _Watcher:
         if not checkpoint.has_run_id:
             state.branch = asdict(checkpoint.branch)
         state.weights[self._key(checkpoint)], value = weights, result.monitor_values[monitor]
-        is_best = self._competes(scorer, checkpoint) and state.update_best(
+        is_best = self._competes(scorer, checkpoint, measure) and state.update_best(
             value,
             modes[monitor],
             copy=copy.name,
@@ -196,6 +198,7 @@ class _Watcher:
             monitor=monitor,
             origin=os.path.relpath(origin.resolve(), self._folder.resolve()),
             run=checkpoint.run,
+            measure=measure,
             branch={} if checkpoint.has_run_id else state.branch,
             started=checkpoint.branch.started if checkpoint.has_run_id else 0,
         )
@@ -231,11 +234,12 @@ class _Watcher:
             prefix = "watch/" * is_apart + result.prefix
             scorer.writer.add_curves(part, evaluation, scored.checkpoint.curve_step, logs, prefix, bands=not is_apart)
 
-    def _competes(self, scorer: CheckpointScorer, checkpoint: files.Checkpoint) -> bool:
-        """Whether a checkpoint may become the best, which is always of the latest run and scored as this one was."""
+    def _competes(self, scorer: CheckpointScorer, checkpoint: files.Checkpoint, measure: str) -> bool:
+        """Whether a checkpoint may become the best, which is always of the latest run, and scored as this one was."""
         best, file = self.state.best, self._folder / BEST_NAME
         started = checkpoint.branch.started if checkpoint.has_run_id else 0
-        if best and best.get("run") != checkpoint.run and started != best.get("started", 0):
+        is_other = best and (best.get("run") != checkpoint.run or best.get("measure", measure) != measure)
+        if best and is_other and started != best.get("started", 0):
             if started < best.get("started", 0):
                 return False
             if "run" in best or "" not in checkpoint.branch.ancestors:  # or else it resumes a run of format 1
@@ -259,13 +263,22 @@ class _Watcher:
                 f"{'; '.join(unlike.values())}. Give the earlier options, or another --output."
             )
 
-    def _start(self, plan: Plan, monitor: str) -> CheckpointScorer:
+    def _scorer_for(self, plan: Plan, checkpoint: files.Checkpoint, monitor: str) -> tuple[CheckpointScorer, str]:
+        """The scorer for a checkpoint's own config, and a digest of what it measures."""
         if plan.rollouts and monitor.startswith("rollout/"):
             check_choice("key to monitor", monitor, _monitorable(Result().modes_of(rollout_keys(plan.rollouts))))
-        own = {"monitor": monitor, "load": getattr(plan.load, "__qualname__", None)}
-        self._check_unchanged(settings := plan.settings(next(iter(plan.configs))) | own)
-        self.state.settings = settings
-        return self._stack.enter_context(closing(CheckpointScorer(plan, self._folder)))
+        settings = plan.settings(checkpoint) | {"monitor": monitor, "load": getattr(plan.load, "__qualname__", None)}
+        # A later branch has a config of its own, which may differ. The options of a restart may not.
+        config = getattr(plan.configs[checkpoint].file, "name", None) if plan.config and plan.config.is_dir() else None
+        if not self._has_scored and (config is None or config == (self.state.config or CONFIG_FILE)):
+            self._check_unchanged(settings)
+        self.state.settings, self.state.config = settings, config
+        how = {key: value for key, value in settings.items() if key != "model"}
+        if self._scorer is None or self._scorer[0] != how:
+            self._stack.close()
+            self._scorer = how, self._stack.enter_context(closing(CheckpointScorer(plan, self._folder)))
+        of_the_key = {key: value for key, value in how.items() if key != "data" or not monitor.startswith("rollout/")}
+        return self._scorer[1], files.digest_of([json.dumps(of_the_key, sort_keys=True).encode()])
 
 
 def _monitorable(modes: Mapping[str, Mode]) -> dict[str, str]:

@@ -22,11 +22,13 @@ class WatchState:
         run: the id in the records, for checkpoints that hold none.
         settings: what must stay the same for two scores to be compared.
         best: the best checkpoint's ``step``, ``monitor``, ``value``, ``copy``, ``origin`` (a relative path), and the
-            ``run`` that it is of, with the time at which that was ``started``.
+            ``run`` that it is of, when its ``branch`` was ``started``, and a digest of the settings that
+            ``measure`` it.
         handled: the names of the queue's copies that are done with.
         weights: for each branch and step that has been scored, a digest of its weights.
         branch: the latest of the checkpoints that record none. Other weights at a known step begin a new one.
         keeps_units: whether it began in format 1, whose held-out scores were in the data's units by default.
+        config: the name of the run's own config that ``settings`` came from.
     """
 
     run: str = field(default_factory=new_id)
@@ -36,6 +38,7 @@ class WatchState:
     weights: dict[str, str] = field(default_factory=dict)
     branch: dict[str, Any] = field(default_factory=dict)
     keeps_units: bool = False
+    config: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "WatchState":

@@ -197,7 +197,11 @@ def test_a_plain_loop_gets_curves_clips_and_records_that_report_reads():
         resumed.write(Evaluator(rollouts=slider()).evaluate(constant_policy(1.0)), 30)
 
     events = EventAccumulator("run").Reload()
-    assert [(point.step, point.value) for point in events.Scalars("rollout/success")] == [(10, 0), (20, 1), (30, 1)]
+    assert sorted((point.step, point.value) for point in events.Scalars("rollout/success")) == [
+        (10, 0),
+        (20, 1),
+        (30, 1),
+    ]
     assert {"failure/slow", "rollout/success_by_axis"} <= set(events.Tags()["images"])
     report = build_report(["run"])
     assert (report.source.steps, report.conditions[0].mean) == ({3: 30}, 1)

@@ -209,3 +209,17 @@ def test_a_gripper_is_named_only_where_it_switches_between_zero_and_one(seed):
 
     assert kinds(closed) == kinds(1 - closed) == ["gripper"]
     assert kinds(2 * closed - 1) == kinds(0 * closed) == kinds(rng.random((5, 100))) == []
+
+
+def test_a_goal_that_must_be_held_and_is_held_from_the_start_is_named(monkeypatch):
+    step = SliderEnvironment.step
+    monkeypatch.setattr(
+        SliderEnvironment,
+        "step",
+        lambda env, action: step(env, action) if env.steps > 1 else step(env, action) and None,
+    )
+    monkeypatch.setattr(SliderEnvironment, "progress", lambda env: 0.0)
+    suite = PastTheGoal({("in_distribution", number) for number in range(6)})
+    with pytest.warns(UserWarning) as caught:
+        run_rollouts(constant_policy(0.5), slider(suite, conditions=[]))
+    assert any("after exactly 3 steps, and zero actions succeed" in str(each.message) for each in caught)

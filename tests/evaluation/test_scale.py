@@ -61,7 +61,7 @@ JITTER = normal(256, 4, seed=1)
         (0.3 + 0 * JITTER, 0.02, 1),
         (0.3 + 3e-8 * JITTER, 0.02, 1),
         (1e-9 * JITTER, 0.02, 1),
-        (1e-4 * JITTER, 0.02, 1),
+        (2e-6 * JITTER, 0.02, 1),
         (1.57 + 5e-4 * JITTER, 0.02, 1.57),
         (100 + 0 * JITTER, 2, 100),
         (torch.where(JITTER.max() == JITTER, 1.0, -1.0), 0.02, 0.1),
@@ -73,6 +73,13 @@ def test_a_dimension_that_is_as_good_as_constant_counts_but_drowns_no_other(last
     score = evaluator.evaluate(off_by([0.1, 0.1, error])).scores["val/energy_score"]
     assert evaluator.scales[""][2] == pytest.approx(scale, rel=1e-3)
     assert 1 < score / energy(actions, [0.1, 0.1, 0]) < 1.3
+
+
+def test_a_motion_in_a_small_unit_counts_and_jitter_that_drowns_the_rest_is_named():
+    actions = torch.cat([4e-4 * normal(256, 4, 3), normal(256, 4, 1, seed=1).sign()], dim=2)
+    assert energy(actions, [4e-4] * 3 + [0.05]) > 5 * energy(actions, [2e-5] * 3 + [0.05])
+    with pytest.warns(UserWarning, match="dimension 2 hardly varies"):
+        energy(torch.cat([0.5 * normal(256, 4, 2), 1e-3 * JITTER[..., None]], dim=2), [0.02] * 3)
 
 
 def test_masked_values_have_no_part_in_the_scale():

@@ -17,6 +17,7 @@ from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.records.recipes import as_recipe, differing_settings
 from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.content import build_reports
+from lightning_vla_eval.report.overview import overview
 from tests.analysis.records import build_report, episodes, write
 from tests.toys import Counter, constant_policy, loader, make_trainer, slider
 
@@ -176,3 +177,77 @@ def test_a_recipe_shows_any_changed_setting_and_no_secret(seed):
     assert differing_settings([recipe(one, 0), json.loads(json.dumps(recipe(one, 1)))]) == []
     assert differing_settings([recipe(one, 0), recipe(other, 1)]) == [".".join([*path, "size"])]
     assert "hush" not in str(recipe(one, 0))
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("model,task,successes,trials;A,,,;,x,8,10;,y,6,10;B,,,;,x,1,10", {"A": [(14, 20)], "B": [(1, 10)]}),
+        ("model,seed,successes,trials;A,0,8,10;B,-,n/a,n/a;,1,2,10", {"A": [(8, 10)], "B": [(2, 10)]}),
+        ("task,successes,trials;x,8,10;y,6,10;Both of them,14,20", {"": [(14, 20)]}),
+        ("task,success rate (%),trials;x,80,10;y,60,10;Macro avg,70,10", {"": [(14, 20)]}),
+        ("condition,seed,successes,trials;in_distribution,0,8,10;,1,6,10;,pooled,14,20", {"": [(8, 10), (6, 10)]}),
+    ],
+)
+def test_a_sheets_headings_and_totals_go_to_no_wrong_model(rows, expected):
+    Path("sheet.csv").write_text(rows.replace(";", "\n"))
+    found = {each.source.model.name: each.conditions[0].seeds for each in build_reports(["sheet.csv"])}
+    assert {name: [(row.successes, row.trials) for row in seeds] for name, seeds in found.items()} == expected
+
+
+def test_the_list_of_models_compares_one_condition():
+    Path("sheet.csv").write_text("model,condition,successes,trials\nA,in_distribution,18,20\nB,dim,5,20")
+    assert [row[-1] for row in overview(build_reports(["sheet.csv"]))[0].rows] == ["0.900", "n/a"]
+
+
+def test_a_fork_of_a_finished_run_leaves_its_model_whole():
+    saved = train(Learner(), seed=0)
+    train(Learner(), seed=1)
+    train(Learner(5.0), steps=6, resume=saved / "step=2.ckpt")
+    train(Learner(6.0), steps=6, resume="lightning_logs/version_1/checkpoints/step=4.ckpt")
+    assert [each.source.steps for each in build_reports([LOGS])][1:] == [{0: 6}, {1: 6}]
+    assert build_reports([LOGS])[0].source.steps == {0: 4, 1: 4}
+
+
+def test_a_call_of_validate_neither_hides_a_run_nor_takes_its_name():
+    trainer = make_trainer(
+        VLAEvalCallback(rollouts=slider(conditions=[])), ModelCheckpoint(save_top_k=-1), logger=CSVLogger(".")
+    )
+    torch.manual_seed(0)
+    trainer.fit(module := Learner(), loader(8))
+    trainer.validate(module, verbose=False)
+    trainer.validate(Learner(0.5), verbose=False)
+    early = min(Path(LOGS).rglob("*.ckpt"))
+    make_trainer(VLAEvalCallback(rollouts=slider(conditions=[])), logger=CSVLogger(".")).validate(
+        Learner(), ckpt_path=early, verbose=False
+    )
+    assert [shown(each)[1:] for each in build_reports([LOGS])] == [({0: 4}, 1), ({0: 4}, 0)]
+
+
+def test_runs_of_one_process_that_was_never_seeded_are_seeds(monkeypatch):
+    monkeypatch.setattr(torch, "initial_seed", lambda: 2**60)
+    train(Learner()), train(Learner())
+    assert build_report([LOGS]).seeds == ["run 1", "run 2"]
+
+
+def test_a_lazy_layer_is_no_obstacle():
+    module = Learner()
+    module.unused = torch.nn.LazyLinear(1)
+    module.on_train_batch_start = lambda *_: module.unused(torch.zeros(1)) is None or None
+    assert train(module).exists()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "differ"),
+    [
+        ({"weights_of_loss": torch.ones(2)}, {"weights_of_loss": torch.zeros(2)}, True),
+        ({"episodes": [*range(2500)], "gain": 1}, {"episodes": [*range(2500)], "gain": 2}, True),
+        ({"pretrained_checkpoint_dir": "a"}, {"pretrained_checkpoint_dir": "b"}, True),
+        ({"image_key": "top"}, {"image_key": "wrist"}, True),
+        ({"name": "bc_seed0", "output_path": "o/0"}, {"name": "bc_seed1", "output_path": "o/1"}, False),
+        ({"stats": {"x": 1}, "action_mean": [0.1]}, {"stats": {"x": 2}, "action_mean": [0.2]}, False),
+        ({"wandb_key": "a" * 40, "hfToken": "b"}, {}, False),
+    ],
+)
+def test_which_settings_make_another_model(one, other, differ):
+    assert bool(differing_settings([as_recipe(one), as_recipe(other)])) == differ

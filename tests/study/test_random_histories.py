@@ -63,7 +63,7 @@ class Data(LightningDataModule):
         return held_out()
 
 
-@dataclass
+@dataclass(eq=False)
 class Fit:
     """One call of ``fit``. ``successes`` has what validation gave at each step that led to its end."""
 
@@ -73,6 +73,7 @@ class Fit:
     scale: list
     successes: dict
     ancestors: list
+    start: int
 
     @property
     def first(self):
@@ -122,7 +123,7 @@ class History:
         options = ["--trainer.max_steps", step + 2 * self.rng.randint(1, 2), *(["--ckpt_path", start] if start else [])]
         # After --ckpt_path, LightningCLI takes the checkpoint's hyperparameters in some versions.
         self.run("fit", "--config", "config.yaml", "--seed_everything", seed, "--model.rate", rate, *options)
-        fit = Fit(Path(LOGS, f"version_{len(self.fits)}"), seed, rate, self.fresh(0, "test", 1)[2], {}, [])
+        fit = Fit(Path(LOGS, f"version_{len(self.fits)}"), seed, rate, self.fresh(0, "test", 1)[2], {}, [], step)
         if parent:
             fit.seed, fit.scale, fit.ancestors = parent.seed, parent.scale, [*parent.ancestors, parent]
             fit.successes = {at: count for at, count in parent.successes.items() if at <= step}
@@ -158,7 +159,7 @@ class History:
         paths, episodes, output = work or self.some_work()
         printed = self.run("evaluate", *paths, "--episodes", episodes, "--conditions", "in_distribution", *output)
         lines = self.check_lines(printed, "test", episodes)
-        assert len(lines) == len({(self.saved[path][0].folder, self.saved[path][1]) for path in paths})
+        assert len(lines) == len({(fit.first, step, float(count)) for fit, step, count in map(self.saved.get, paths)})
         rates = {f"{int(line[2]) / episodes:.2f}" for line in lines}
         assert set() < set(re.findall(r"(\d\.\d\d) \(\d\.\d\d-", printed)) <= rates
 
@@ -188,11 +189,23 @@ class History:
         best = torch.load(fit.folder / "watch/best.ckpt", weights_only=True)
         assert f"from step {best['global_step']}:" in printed
 
-    def report(self):
+    def ends(self, models):
+        """The fits that the report shows, by the rules of docs/report.md. ``models`` are those found before."""
         ends = []
         for fit in reversed(self.fits):
-            if not any(end.first is fit.first and (end.rate == fit.rate or fit in end.ancestors) for end in ends):
+            later = [end for end in ends if end.first is fit.first]
+            lines = [[*end.ancestors, end] for end in later if fit in end.ancestors]
+            left_at = [min(each.start for each in line[line.index(fit) + 1 :]) for line in lines]
+            own = [count for step, count in sorted(fit.successes.items()) if step > fit.start]
+            stands_alone = not lines or own[-1] >= max(own) / 2
+            if lines and max(fit.successes) <= max(left_at):
+                stands_alone = any(each.rate == fit.rate and each.first is not fit.first for each in models)
+            if stands_alone and all(end.rate != fit.rate for end in later):
                 ends.append(fit)
+        return ends
+
+    def report(self):
+        ends = self.ends(self.ends([]))
         expected = {}
         for fit in reversed(ends):  # of the runs with one recipe and seed, the latest
             expected.setdefault(fit.rate, {})[fit.seed] = max(fit.successes.items())

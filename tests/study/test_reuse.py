@@ -68,6 +68,29 @@ def test_an_imported_file_that_changes_only_an_untraced_episode_voids_the_result
     assert evaluated(plan).outdated.endswith("imported_head.py has been edited")
 
 
+def test_an_edit_that_is_undone_brings_back_the_earlier_result():
+    plan = plan_for(lambda _: constant_policy(float(Path("speed.txt").read_text())))
+    for speed, episodes in (("1", 6), ("0", 3), ("1", 6)):
+        Path("speed.txt").write_text(speed)
+        evaluate_checkpoints(plan.playing(episodes=episodes), "out")
+    assert build_report(["out"]).conditions[0].mean == 1
+
+
+class ImportsLate(Watched):
+    def make_env(self):
+        importlib.import_module("imported_in_a_worker")
+        return super().make_env()
+
+
+def test_a_file_that_only_workers_import_voids_the_results(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    plan = plan_for(lambda _: constant_policy(1), ImportsLate()).playing(workers=1)
+    for source in ("GOAL = 1\n", "GOAL = 10\n"):
+        Path("imported_in_a_worker.py").write_text(source)
+        (scored,) = evaluate_checkpoints(plan, "out")
+    assert scored.outdated.endswith("imported_in_a_worker.py has been edited")
+
+
 def test_other_arguments_that_change_only_an_untraced_episode_void_the_results():
     def load(_, lucky):
         return by_state(lambda state: (state[:, 1] == lucky).float())

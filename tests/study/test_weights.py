@@ -12,17 +12,19 @@ import torch
 import yaml
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import OmegaConf
 
-from lightning_vla_eval import VLAEvalCallback
+from lightning_vla_eval import VLAEvalCallback, read_records
 from lightning_vla_eval.cli.main import main
 from lightning_vla_eval.policy import unpickling
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from lightning_vla_eval.records import read_scores
+from lightning_vla_eval.records.recipes import as_recipe
 from lightning_vla_eval.study import evaluate_checkpoints, make_plan
 from tests.analysis.records import build_report
 from tests.study.runs import Watched, callback, load_counter, save_counter, write_config
 from tests.study.test_planning import Opens
-from tests.toys import Counter, Flow, held_out, loader, make_trainer, seeded, slider
+from tests.toys import IS_OLD_LIGHTNING, Counter, Flow, FlowWithLoop, held_out, loader, make_trainer, seeded, slider
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming")
 QUIET = {"max_epochs": 1, "enable_progress_bar": False, "enable_model_summary": False}
@@ -79,6 +81,27 @@ def test_fit_overwrites_no_config_and_each_checkpoint_gets_its_own(recwarn):
     assert not our_warnings(recwarn)
 
 
+def test_an_edited_copy_of_a_saved_config_is_not_taken_for_it():
+    fit()
+    saved = Path("lightning_logs/version_0/config.yaml")
+    saved.with_name("config-new.yaml").write_text(saved.read_text())
+    assert [each.file for each in make_plan(["lightning_logs"]).configs.values()] == [saved.resolve()]
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_watcher_plays_each_branch_in_the_suite_of_its_own_config(restarts):
+    logger, run = {"class_path": "CSVLogger", "init_args": {"save_dir": ".", "version": 0}}, "lightning_logs/version_0"
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"filename": "{step}", "save_top_k": -1}}
+    for epochs, resume in ((1, []), (2, ["--ckpt_path", f"{run}/checkpoints/step=3.ckpt"])):
+        suite = {"class_path": "tests.study.runs.Watched", "init_args": {"max_steps": 4 * epochs}}
+        callbacks = [callback(rollouts={"suite": suite, "workers": 0, "episodes": 2}), saver]
+        fit(*resume, callbacks=callbacks, logger=logger, max_epochs=epochs)
+        if restarts or resume:
+            main(["watch", run, "--patience", "0"])
+    assert read_records(f"{run}/watch") == read_records(run)
+    assert load_checkpoint(f"{run}/watch/best.ckpt")["global_step"] == 6
+
+
 def test_a_checkpoint_in_another_runs_folder_does_not_get_its_config():
     fit(), fit("--data.size", "5")
     (moved,) = Path("lightning_logs/version_0").rglob("*.ckpt")
@@ -98,11 +121,20 @@ def test_a_runs_checkpoints_of_any_kind_and_name_are_one_run(callbacks):
 def test_a_config_object_costs_a_checkpoint_neither_its_step_nor_its_seed(options):
     state = {"ours": {"run": "a", "training_seed": 3}}
     settings = {"config": SimpleNamespace(width=8, root=Path("data"))}
+    settings["config"].part = SimpleNamespace(_parent=settings["config"])
     save_counter("last.ckpt", 20, 7, hyper_parameters=settings, callbacks=state)
     (scored,) = evaluate_checkpoints(make_plan(["last.ckpt"], write_config(), **options), "out")
     assert (scored.evaluation.step, scored.evaluation.training_seed) == (7, 3)
     assert scored.evaluation.branch.recipe.items() >= {"model.config.width": 8, "model.config.root": "data"}.items()
     assert scored.result.metrics["rollout/success"] == 1
+
+
+def test_hydras_configs_are_read_from_a_module_and_from_a_checkpoint():
+    config = OmegaConf.create({"scale": 2, "model": {"scale": "${scale}", "sizes": [8, 4], "home": "${oc.env:HOME}"}})
+    assert as_recipe(config.model) == {"scale": 2, "sizes": [8, 4], "home": "${oc.env:HOME}"}
+    plan = make_plan([save_counter("a.ckpt", 20, 7, hyper_parameters=config)], write_config(), load=load_anything)
+    (scored,) = evaluate_checkpoints(plan, "out")
+    assert scored.evaluation.step == 7 and scored.evaluation.branch.recipe["model.model.sizes"] == [8, 4]
 
 
 def load_anything(path):
@@ -180,3 +212,64 @@ def test_a_resumed_run_keeps_the_scale_that_it_began_with(first, then):
         make_trainer(*callbacks, max_epochs=epochs).fit(seeded(), loader(), ckpt_path=resume)
     before, after = (each.protocol["action_scale"][""] for each in read_scores("."))
     assert before == after and (before is None) == (first is None)
+
+
+class StaleHead(Flow):
+    """The policy runs the trained encoder, and a head that is never updated or saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.strict_loading, self.average = False, copy.deepcopy(self.head).requires_grad_(False)
+
+    def velocity(self, context, x, t):
+        head = self.head if self.training else self.average
+        return head(torch.cat([context, x.flatten(1), t[:, None]], dim=1)).view_as(x)
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["average.weight"], checkpoint["state_dict"]["average.bias"]
+
+
+def test_a_stale_copy_of_one_layer_is_named_in_training_and_in_a_single_checkpoint():
+    model = "tests.study.test_weights.StaleHead"
+    with pytest.warns(UserWarning, match="The policy runs average, a copy"):
+        fit(model=model, default_root_dir="with")
+    fit(model=model, callbacks=[], default_root_dir="without")
+    with pytest.warns(UserWarning, match="The policy runs average, a copy"):
+        (scored,) = evaluate_checkpoints(make_plan(["without"]), "out")
+    assert "runs average" in scored.result.cautions[0]
+
+
+@pytest.mark.skipif(IS_OLD_LIGHTNING, reason="It has no WeightAveraging.")
+@pytest.mark.parametrize(("decay", "is_stale"), [(1, True), (0.9999, True), (0.5, False)])
+def test_an_average_that_has_hardly_started_is_named(decay, is_stale, recwarn):
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    averaging = WeightAveraging(avg_fn=lambda average, new, _: decay * average + (1 - decay) * new, use_buffers=False)
+    averaging.on_train_start = lambda *_: averaging._average_model.n_averaged.fill_(
+        1
+    )  # so that it copies no first step
+    make_trainer(VLAEvalCallback(), averaging, num_sanity_val_steps=0).fit(seeded(FlowWithLoop), loader(), held_out())
+    assert ["hardly started" in each for each in our_warnings(recwarn)] == [True] * is_stale
+
+
+def test_validate_checks_a_checkpoint_as_the_commands_do():
+    make_trainer(ModelCheckpoint(".", "a")).fit(Lenient(), loader())
+    contents = load_checkpoint("a.ckpt")
+    torch.save(contents | {"state_dict": {f"_orig_mod.{k}": v for k, v in contents["state_dict"].items()}}, "b.ckpt")
+    with pytest.raises(ValueError, match=r"b\.ckpt does not fit the model"):
+        make_trainer(VLAEvalCallback()).validate(Lenient(), held_out(), "b.ckpt", verbose=False)
+    with pytest.warns(UserWarning, match="Not all weights were loaded"):
+        make_trainer(VLAEvalCallback()).validate(Lenient(extra=True), held_out(), "a.ckpt", verbose=False)
+
+
+@pytest.mark.parametrize("key", ["head.weight", "body.1.running_mean"])
+def test_a_small_fine_tuning_or_a_buffer_that_is_not_loaded_is_named(key):
+    def pretrained(_):
+        module = seeded()
+        module.body[1].running_mean += 3
+        return module
+
+    state = pretrained(None).state_dict()
+    torch.save(state | {key: 1.02 * state[key]}, "tuned.pt")
+    with pytest.warns(UserWarning, match="seem not to be loaded"):
+        evaluate_checkpoints(make_plan(["tuned.pt"], load=pretrained, suite=Watched()).playing(workers=0), "out")

@@ -12,6 +12,7 @@ from lightning_vla_eval.metrics.functional.residuals import full_mask
 
 #: A standard deviation up to this share of a dimension's magnitude is rounding, or the jitter of an idle joint.
 _JITTER = 1 / 2000
+_ROUNDING = 1e-5
 #: No scale is below this share of the range: a gripper that closes once in the whole subset has almost no variance.
 _LEAST_SHARE_OF_RANGE = 1 / 20
 _MOST_HELD_VALUES = 2**20
@@ -30,8 +31,8 @@ class ActionStats(NamedTuple):
         """Each dimension's standard deviation. One that is as good as constant gets a wide scale, and drowns none."""
         deviation, magnitude = np.sqrt(self.variance), abs(self.mean)
         widest = deviation.max(initial=0)
-        # Jitter around 0 shows only beside other dimensions. The cap keeps metres alive beside a gripper of 0 to 100.
-        is_constant = deviation <= _JITTER * np.maximum(magnitude, min(widest, 1))
+        # Around 0, rounding shows only beside other dimensions. Anything larger may be a real motion in a small unit.
+        is_constant = deviation <= np.maximum(_JITTER * magnitude, _ROUNDING * min(widest, 1))
         varying = np.maximum(deviation, _LEAST_SHARE_OF_RANGE * (self.high - self.low))
         scale = np.where(is_constant, np.maximum(magnitude, max(widest, 1)), varying)
         return [float(f"{value:.7g}") for value in scale]  # the last bits depend on the batches and the ranks

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +24,8 @@ from lightning_vla_eval.evaluation.rollout.trials import ActionLog, Trials
 from lightning_vla_eval.policy.protocol import Policy
 from lightning_vla_eval.records.types import REFERENCE, Episode, as_stored
 from lightning_vla_eval.sim.pool import WorkerPool
-from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Video
+from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Sources, Video
+from lightning_vla_eval.sim.sources import source_files
 from lightning_vla_eval.sim.worker import SimulatorError
 
 _PROBE_CHUNKS = 3
@@ -201,6 +203,16 @@ class RolloutRunner:
 
             ends = {each.job: self._record(each, end) for each, end in replace(scheduler, act=act).play(jobs)}
         return [(ends[job], np.array([*given[job].values()])) for job in jobs]
+
+    def source_files(self) -> dict[str, Path]:
+        """The user's own source files that this process or a worker has imported, by module."""
+        files = source_files()
+        with self._pool.in_use(), isolate_rng():
+            for worker in range(self._pool.size):
+                self._pool.send(worker, {0: Sources()})
+                if not isinstance(answer := self._pool.receive(worker), SimulatorError):
+                    files = cast(Sources, answer[0]).files | files
+        return files
 
     def film(self, result: RolloutResult) -> Iterator[tuple[Episode, Video]]:
         """Replay each condition's first failure for the camera. A replay that ends differently is dropped."""

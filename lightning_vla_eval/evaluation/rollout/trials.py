@@ -14,7 +14,11 @@ from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job
 from lightning_vla_eval.sim.solved import zero_action
 from lightning_vla_eval.sim.worker import SimulatorError
 
-_WATCHED_EPISODES = 256
+_WATCHED_EPISODES, _LONGEST_HOLD = 256, 50
+_IDLE = (
+    "Most episodes succeed after exactly {steps} steps, and zero actions succeed there too: the scenes seem to be "
+    "already solved at reset, so the rate says nothing of the policy. Draw starts away from the goal."
+)
 
 
 @dataclass
@@ -28,6 +32,11 @@ class Trials:
         """The jobs that a step of doing nothing shows to be solved at reset."""
         ends = self._play(jobs, lambda space: zero_action(space.low, space.high)[None])
         return [(running, end) for running, end in ends if _has_ended(end, "solved_at_reset")]
+
+    def wins_idle(self, jobs: Sequence[Job], steps: int) -> bool:
+        """Whether this many zero actions succeed in all these jobs."""
+        ends = self._play(jobs, lambda space: np.stack([zero_action(space.low, space.high)] * steps))
+        return sum(_has_ended(end, "success") for _, end in ends) == len(jobs)
 
     def wins_clipped(self, job: Job, actions: np.ndarray) -> bool:
         """Whether these ``(steps, A)`` actions succeed once they are clipped to the declared range."""
@@ -50,6 +59,7 @@ class ActionLog:
 
     chunks: dict[Job, list[np.ndarray]] = field(default_factory=dict)
     won: list[Job] = field(default_factory=list)
+    won_at: dict[int, list[Job]] = field(default_factory=dict)
 
     def follow(self, episodes: Iterable[RunningEpisode]) -> None:
         """Follow those of these episodes that are about to take their first chunk."""
@@ -60,14 +70,19 @@ class ActionLog:
         """Take note of how an episode ended."""
         if _has_ended(end, "success") and self.chunks.get(running.job) is running.chunks:
             self.won.append(running.job)
+            self.won_at.setdefault(cast(Done, end).steps, []).append(running.job)
 
     def conventions(self, trials: Trials, is_whole: bool) -> dict[str, str]:
-        """By kind, the signs of actions in another convention. Those within the range show only in whole episodes."""
+        """By kind, the signs of actions in another convention, or of no effect. Most show only in whole episodes."""
         space, episodes = cast(ActionSpace, trials.pool.action_space), list(self.chunks.values())
         if episodes and (found := actions_out_of_range(np.concatenate([chunks[0] for chunks in episodes]), space)):
             # A success that needs those values shows an environment that takes more than it declares.
             is_meant = self.won and not trials.wins_clipped(self.won[0], np.concatenate(self.chunks[self.won[0]]))
             return {} if is_meant else {"range": found}
+        # A goal that must be held shows no solved start at the first step, but then all succeed at the same one.
+        steps, jobs = max(self.won_at.items(), key=lambda pair: len(pair[1]), default=(0, []))
+        if 1 < steps <= _LONGEST_HOLD and len(jobs) >= max(4, len(episodes) / 2) and trials.wins_idle(jobs[:4], steps):
+            return {"idle": _IDLE.format(steps=steps)}
         # A policy that mostly succeeds has the right convention, whatever its actions look like.
         is_failing = is_whole and 2 * len(self.won) < len(episodes)
         return other_conventions(list(map(np.concatenate, episodes)), space) if is_failing else {}
