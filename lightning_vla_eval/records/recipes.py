@@ -21,8 +21,8 @@ EXAMPLES = "data.examples"
 _EXAMPLES_TOLERANCE = 0.1
 #: Marks a recipe that was pieced together afterwards. What it lacks is unknown, and so is no difference.
 PARTIAL = "is_partial"
-#: Sizes of the model, which a recipe lacks where they could not be counted.
-_COUNTS = ("weights", "trainer.parameters", "trainer.trained_parameters")
+#: What we derive is unknown where a recipe lacks it, as a lazy model's size is.
+_DERIVED = re.compile(r"weights|trainer\..*")
 _SECRET = re.compile(r"api_?key|secret|password|credential|(^|hf_?|hub_|auth_|access_|api_)token$", re.I)
 #: A short text under such a name is a setting, as in ``image_key``, and a long one is a secret.
 _MAYBE_SECRET, _SHORTEST_SECRET = re.compile(r"token$|key(_id)?$|auth", re.I), 16
@@ -123,7 +123,7 @@ def differing_settings(recipes: Sequence[Mapping[str, Any]], ignored: Collection
     """The settings in which these recipes are different models. ``ignored`` names further ones that do not count."""
 
     def differs(key: str) -> bool:
-        known = [recipe for recipe in recipes if key in recipe or not (PARTIAL in recipe or key in _COUNTS)]
+        known = [recipe for recipe in recipes if key in recipe or not (PARTIAL in recipe or _DERIVED.fullmatch(key))]
         first, *others = values = [recipe.get(key) for recipe in known]
         if key == EXAMPLES and all(isinstance(value, int) for value in values):
             return not all(math.isclose(first, other, rel_tol=_EXAMPLES_TOLERANCE) for other in others)  # type: ignore[arg-type]
