@@ -64,7 +64,7 @@ def main(folder):
             run / str(episodes),
         )
         row(f"`evaluate`, {11 * episodes:,} episodes", *evaluate)
-        row("the same again, with nothing left to do", *evaluate)
+        row("the same again, with every episode reused", *evaluate)
         row("`report` on those, as HTML", "report", run / str(episodes), "--output", run / "report.html")
 
 

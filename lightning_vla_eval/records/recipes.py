@@ -125,6 +125,8 @@ def differing_settings(recipes: Sequence[Mapping[str, Any]], ignored: Collection
     def differs(key: str) -> bool:
         known = [recipe for recipe in recipes if key in recipe or not (PARTIAL in recipe or _DERIVED.fullmatch(key))]
         first, *others = values = [recipe.get(key) for recipe in known]
+        if all(other == first for other in others):
+            return False
         if key == EXAMPLES and all(isinstance(value, int) for value in values):
             return not all(math.isclose(first, other, rel_tol=_EXAMPLES_TOLERANCE) for other in others)  # type: ignore[arg-type]
         masked = [_SEED_IN_NAME.sub(r"\1", value) if isinstance(value, str) else value for value in values]

@@ -104,7 +104,7 @@ def _histories(
     ends: list[Branch] = []
     for branch in branches:
         left_at = max((end.ancestors[branch.id] for end in ends if branch.id in end.ancestors), default=None)
-        is_a_seed = any(_is_one_model(branch, other, choice) for other in others_ends)
+        is_a_seed = left_at is not None and any(_is_one_model(branch, other, choice) for other in others_ends)
         if not any(_is_one_model(branch, end, choice) for end in ends) and (
             left_at is None or _stands_alone(runs, branch, left_at, is_a_seed)
         ):
