@@ -1,5 +1,7 @@
 import logging
 
+# Imported before xdist does so from two threads at once, to rebuild two workers' warnings, and deadlocks.
+import lightning.pytorch  # noqa: F401
 import pytest
 
 # Lightning's advice and its own deprecations would bury the warnings that tests look for.
