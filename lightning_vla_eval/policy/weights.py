@@ -66,12 +66,12 @@ class StaleCopies:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        groups: dict[bytes, dict[str, nn.Module]] = defaultdict(dict)
+        groups: dict[object, dict[str, nn.Module]] = defaultdict(dict)
         for name, layer in module.named_modules():
             weight = next(layer.parameters(recurse=False), None)
             # Constant weights, such as a norm's, are equal without being copies.
             if _is_dense_float(weight) and len((values := some_values(weight).float().cpu()).unique()) > 1:
-                groups[values.numpy().tobytes()][name] = layer
+                groups[tuple(values.tolist())][name] = layer
         self._groups = [(_first_values(next(iter(each.values()))), each) for each in groups.values() if len(each) > 1]
 
     @contextmanager
