@@ -1,10 +1,12 @@
-"""Finds the best of many candidates with few episodes, by successive halving."""
+"""Ranks candidates by their episodes, and finds the best of many with few episodes, by successive halving."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lightning_vla_eval._arguments import check_count
+from lightning_vla_eval._arguments import InputError, check_count
+from lightning_vla_eval.analysis.success import NO_FAIR_SCENE
+from lightning_vla_eval.records import REFERENCE, Episode
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,41 @@ class CandidateScore:
     candidate: int
     scenes: int
     score: float
+
+
+def selection_score(episodes: Iterable[Episode]) -> float:
+    """The reference condition's success rate, plus at most half an episode's worth for progress and speed.
+
+    It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
+    failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
+    Episodes that were solved at reset are left out.
+
+    Args:
+        episodes: those of one evaluation. Only the reference condition's count.
+
+    Returns:
+        The value of ``rollout/score``. Higher is better, and it can pass 1.
+
+    Example:
+        >>> selection_score([Episode("toy", "in_distribution", "none", "push", 0, "", "success", 50, "", 100)])
+        1.375
+    """
+    reference = [episode for episode in episodes if episode.condition == REFERENCE]
+    if not reference:
+        raise InputError(f"There is no {REFERENCE} episode to score.")
+    reference = [episode for episode in reference if episode.outcome != "solved_at_reset"]
+    if not reference:
+        raise InputError(NO_FAIR_SCENE)
+    successes = sum(episode.outcome == "success" for episode in reference)
+    tie_break = sum(map(_quality, reference)) / len(reference)
+    return (successes + tie_break / 2) / len(reference)
+
+
+def _quality(episode: Episode) -> float:
+    """An episode's tie-break for :func:`selection_score`, from 0 to 1."""
+    if episode.outcome == "success":
+        return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
+    return 0.0 if episode.outcome == "error" else episode.progress / 2
 
 
 def successive_halving(

@@ -198,41 +198,6 @@ def factored_rows(episodes: Iterable[Episode]) -> list[SuccessCounts]:
     return [replace(row, gap=row.against(rows[0]).gap) for row in rows] if has_reference else rows
 
 
-def selection_score(episodes: Iterable[Episode]) -> float:
-    """The reference condition's success rate, plus at most half an episode's worth for progress and speed.
-
-    It is ``(successes + q / 2) / n``, where ``q`` is the episodes' mean quality: from 0 to 1/2 by progress for a
-    failure, and from 1/2 to 1 by speed for a success. An error has quality 0, so that a broken simulator never helps.
-    Episodes that were solved at reset are left out.
-
-    Args:
-        episodes: those of one evaluation. Only the reference condition's count.
-
-    Returns:
-        The value of ``rollout/score``. Higher is better, and it can pass 1.
-
-    Example:
-        >>> selection_score([Episode("toy", "in_distribution", "none", "push", 0, "", "success", 50, "", 100)])
-        1.375
-    """
-    reference = [episode for episode in episodes if episode.condition == REFERENCE]
-    if not reference:
-        raise InputError(f"There is no {REFERENCE} episode to score.")
-    reference = [episode for episode in reference if episode.outcome != "solved_at_reset"]
-    if not reference:
-        raise InputError(NO_FAIR_SCENE)
-    successes = sum(episode.outcome == "success" for episode in reference)
-    tie_break = sum(map(_quality, reference)) / len(reference)
-    return (successes + tie_break / 2) / len(reference)
-
-
-def _quality(episode: Episode) -> float:
-    """An episode's tie-break for :func:`selection_score`, from 0 to 1."""
-    if episode.outcome == "success":
-        return 1 - episode.steps / max(episode.max_steps, episode.steps, 1) / 2
-    return 0.0 if episode.outcome == "error" else episode.progress / 2
-
-
 def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCounts]:
     """A row for each condition of one evaluation."""
     groups: dict[tuple[str, str], list[Episode]] = defaultdict(list)
@@ -242,7 +207,7 @@ def count_successes(episodes: Iterable[Episode], seed: Seed) -> list[SuccessCoun
     for condition, axis in sorted(groups, key=lambda names: _row_order(*names)):
         group = groups[condition, axis]
         ends = Counter(episode.outcome for episode in group)
-        played = {(e.task, e.episode): e for e in group if e.outcome not in ("error", "solved_at_reset")}
+        played = {(e.task, e.episode): e for e in group if e.is_trial}
         if len({episode.order for episode in group}) != len(group):
             raise InputError(f"An episode of {condition} stands twice: these are several evaluations, not one.")
         rows.append(

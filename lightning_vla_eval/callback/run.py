@@ -36,6 +36,7 @@ class Run:
         modes: of the keys that can be monitored. Empty until the start-up check has run.
         others_keys: the keys that others logged in the sanity check, if it ran.
         result: of the latest validation.
+        progress: follows how the weights change in ``fit``. None in ``validate``.
         is_forced: whether the present validation is an extra one, at the end of training.
     """
 
@@ -80,13 +81,7 @@ class Run:
         if "run" in state and "branch" not in state and is_automatic(action_scale):
             evaluator.action_scale = None  # format 1 recorded no scale, and its default was the data's units
         if self._trainer.state.fn != "fit":
-            checkpoint, self._loaded = self._loaded, {}
-            for caution in (
-                loading_cautions(self._trainer.lightning_module, checkpoint, self._trainer.ckpt_path)
-                if checkpoint
-                else ()
-            ):
-                evaluator.add_caution(caution, caution)
+            self._check_loaded()
             return
         self.progress = TrainingProgress(self._trainer.lightning_module)
         given = as_stored(evaluator.action_scale)
@@ -167,6 +162,13 @@ class Run:
                     keys = ", ".join(result.metrics)
                     raise InputError(f"{key!r} is monitored, but is none of this run's keys: {keys}.")
                 self.keys.fresh.add(key)  # the module has logged it
+
+    def _check_loaded(self) -> None:
+        """Give a caution for weights that the checkpoint of a ``validate`` call did not load."""
+        checkpoint, self._loaded = self._loaded, {}
+        if checkpoint:
+            for caution in loading_cautions(self._trainer.lightning_module, checkpoint, self._trainer.ckpt_path):
+                self.evaluator.add_caution(caution, caution)
 
     def _update_data(self) -> None:
         """Give the evaluator the Trainer's present loaders, which it may have reloaded."""

@@ -18,10 +18,11 @@ from lightning_vla_eval.evaluation.checks.demonstrations import convention_misma
 from lightning_vla_eval.evaluation.checks.leaks import TrainingEpisodes, shares_examples, shares_numbering
 from lightning_vla_eval.evaluation.checks.samples import sample_findings
 from lightning_vla_eval.evaluation.distributed import DistributedContext
-from lightning_vla_eval.evaluation.held_out import scoring
 from lightning_vla_eval.evaluation.held_out.examples import Example
 from lightning_vla_eval.evaluation.held_out.loaders import flatten_loaders
+from lightning_vla_eval.evaluation.held_out.options import Scale, ScoreOptions
 from lightning_vla_eval.evaluation.held_out.passes import HeldOutPasses
+from lightning_vla_eval.evaluation.held_out.scoring import MAX_TASKS
 from lightning_vla_eval.evaluation.inference import InferenceContext, no_progress, progress_bar
 from lightning_vla_eval.evaluation.result import Mode, Result, held_out_key, named_loaders, rollout_keys, task_keys
 from lightning_vla_eval.evaluation.rollout.runner import Inspect, RolloutRunner
@@ -116,7 +117,7 @@ class Evaluator:
         if executed is None and rollouts:
             executed = rollouts.execute or rollouts.suite.default_execute
         own_metrics = dict(metrics.items()) if metrics else {}
-        options = scoring.ScoreOptions(num_samples, action_scale, dict(action_groups or {}), executed, own_metrics)
+        options = ScoreOptions(num_samples, action_scale, dict(action_groups or {}), executed, own_metrics)
         self._held_out, self._distributed = HeldOutPasses(options, unpack, int(seed), max_batches), distributed
         self.dataloader, self.training_dataloader, self.max_examples = dataloader, training_dataloader, max_examples
         self.rollouts = rollouts and rollouts.with_default_split("validation")
@@ -142,12 +143,12 @@ class Evaluator:
             runner.close()
 
     @property
-    def action_scale(self) -> scoring.Scale:
+    def action_scale(self) -> Scale:
         """As the argument: None, ``"std"`` or a tuple. ``scales`` holds the numbers in use."""
         return self._held_out.options.action_scale
 
     @action_scale.setter
-    def action_scale(self, scale: scoring.Scale) -> None:
+    def action_scale(self, scale: Scale) -> None:
         self._held_out.options = replace(self._held_out.options, action_scale=scale)
 
     @cached_property
@@ -224,7 +225,7 @@ class Evaluator:
             self._check_demonstrations(is_whole=False)
             keys: list[str] = []
             for name, data in self._held_out.sets.items() if by_task else ():
-                if 1 < len(tasks := data.tasks(self._held_out.reader(name, context))) <= scoring.MAX_TASKS:
+                if 1 < len(tasks := data.tasks(self._held_out.reader(name, context))) <= MAX_TASKS:
                     keys += task_keys(tasks, name).values()
         return self.possible_keys(policy) | self.empty_result.modes_of(keys)
 

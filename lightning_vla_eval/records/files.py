@@ -107,7 +107,7 @@ class RecordWriter:
             append_lines(self.folder / EPISODES_FILE, [first | {"details": details}, *rest])
 
 
-def measurement(record: Evaluation | HeldOutScores) -> object:
+def _measurement(record: Evaluation | HeldOutScores) -> object:
     """What a record measured, and of which weights. A later record of the same measurement replaces it."""
     if isinstance(record, HeldOutScores):
         protocol, played = record.protocol, frozenset[object]()
@@ -131,7 +131,7 @@ def _in_order(records: Sequence[_Record], replaced: bool) -> list[_Record]:
     resumed = {record.key for record in ordered if "" in record.branch.ancestors}
     for record in reversed(ordered):
         if record.made or record.key not in resumed:
-            kept.setdefault(measurement(record), record)
+            kept.setdefault(_measurement(record), record)
     return list(reversed(kept.values()))
 
 

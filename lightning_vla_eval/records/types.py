@@ -65,6 +65,11 @@ class Episode:
         """The key that results are sorted by, unique within one evaluation."""
         return self.condition, self.task, self.episode
 
+    @property
+    def is_trial(self) -> bool:
+        """Whether it counts in a success rate: the simulator did not break, and the scene was not solved at reset."""
+        return self.outcome not in ("error", "solved_at_reset")
+
 
 @dataclass(frozen=True)
 class Record:

@@ -24,6 +24,11 @@ class Job:
     scene: Scene
     condition: str
 
+    @property
+    def order(self) -> tuple[str, str, int]:
+        """The ``order`` of the episode that this job gives."""
+        return self.condition, self.scene.task, self.scene.episode
+
 
 @dataclass
 class Reset:

@@ -110,6 +110,11 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]], name: str | None, 
     return sorted(distinct, key=lambda each: (each.training_seed or 0, each.run, each.step, each.branch.started))
 
 
+def ends_the_command(error: UnusableCheckpoint, checkpoint: Checkpoint, ranks: int) -> bool:
+    """Whether the others cannot go on without this checkpoint: the user named a bad file, or ranks share the work."""
+    return ranks > 1 or (checkpoint.is_named and not isinstance(error, ChangedCheckpoint))
+
+
 def pass_over(error: object) -> None:
     """Warn that a checkpoint gets no score."""
     warnings.warn(f"{str(error).rstrip('.')}. It is passed over.", stacklevel=2)

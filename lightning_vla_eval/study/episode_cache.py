@@ -93,12 +93,12 @@ class EpisodeCache:
 
     def episodes(self, jobs: Sequence[Job]) -> list[Episode]:
         """Those of the jobs that have been played, in order."""
-        return [self._episodes[key] for key in sorted(map(_order, jobs)) if key in self._episodes]
+        return [self._episodes[key] for key in sorted(job.order for job in jobs) if key in self._episodes]
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
         """The jobs still to play, and those whose simulator broke."""
         played = {episode.order for episode in self.episodes(jobs) if episode.outcome != "error"}
-        return [job for job in jobs if _order(job) not in played]
+        return [job for job in jobs if job.order not in played]
 
     def _choose(self, files: list[_File], trace: Tracer) -> tuple[dict, list[Episode], list[Episode], str | None]:
         """The heading to go on under, its episodes, those to take over from format 1, and why others do not hold."""
@@ -108,28 +108,22 @@ class EpisodeCache:
             stored = [(Episode(**each["episode"]), np.array(each["actions"])) for each in heading["trace"]]
             # The trace comes first, as it makes the policy import all that it needs.
             if not (cause := behaviour.unlike_trace(stored, rollouts, trace) or self._edited(heading["sources"])):
-                return (
-                    heading,
-                    [e for file in files if file.heading.get("id") == heading["id"] for e in file.episodes],
-                    [],
-                    None,
-                )
+                episodes = [e for file in files if file.heading.get("id") == heading["id"] for e in file.episodes]
+                return heading, episodes, [], None
             causes.append(cause)
-        traced = [
-            {"episode": vars(e), "actions": chunks.tolist()}
-            for e, chunks in trace(behaviour.jobs_to_trace(rollouts), {})
-        ]
-        heading = {"format_version": FORMAT_VERSION, "id": new_id(), "made": time.time(), "identity": identity}
-        heading |= {"sources": self._source_digests(), "trace": traced}
-        old = [] if causes else [file for file in files if self._is_of_format_1(file.heading, identity)]
+        heading = self._new_heading(identity, trace)
+        if causes:
+            return heading, [], [], causes[0]
+        old = [file for file in files if self._is_of_format_1(file.heading, identity)]
         if old and (cause := self._unlike_format_1(old, trace)):
-            causes.append(cause)
-        return (
-            heading,
-            [],
-            [] if causes else [e for file in old for e in file.episodes if e.steps > 1],
-            next(iter(causes), None),
-        )
+            return heading, [], [], cause
+        return heading, [], [e for file in old for e in file.episodes if e.steps > 1], None
+
+    def _new_heading(self, identity: dict[str, Any], trace: Tracer) -> dict[str, Any]:
+        played = trace(behaviour.jobs_to_trace(self._plan.required_rollouts()), {})
+        traced = [{"episode": vars(episode), "actions": chunks.tolist()} for episode, chunks in played]
+        heading = {"format_version": FORMAT_VERSION, "id": new_id(), "made": time.time(), "identity": identity}
+        return heading | {"sources": self._source_digests(), "trace": traced}
 
     def _is_of_format_1(self, heading: dict[str, Any], identity: dict[str, Any]) -> bool:
         if "id" in heading or any(heading.get(key) != identity[key] for key in _OF_FORMAT_1):
@@ -168,7 +162,3 @@ class EpisodeCache:
             )
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged. Remove it to evaluate {self.checkpoint.path} anew.") from None
-
-
-def _order(job: Job) -> tuple[str, str, int]:
-    return job.condition, job.scene.task, job.scene.episode

@@ -17,7 +17,13 @@ from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE
 from lightning_vla_eval.records.types import comparable, differences
 from lightning_vla_eval.report.writer import RunWriter
 from lightning_vla_eval.sim.simulator import Job
-from lightning_vla_eval.study.checkpoints import ChangedCheckpoint, Checkpoint, UnusableCheckpoint, pass_over
+from lightning_vla_eval.study.checkpoints import (
+    ChangedCheckpoint,
+    Checkpoint,
+    UnusableCheckpoint,
+    ends_the_command,
+    pass_over,
+)
 from lightning_vla_eval.study.episode_cache import FOLDER_NAME, EpisodeCache
 from lightning_vla_eval.study.loading import CheckpointLoader
 from lightning_vla_eval.study.plan import Plan
@@ -74,7 +80,7 @@ def evaluate_checkpoints(
             try:
                 results.append(_score_as_it_is(scorer, plan, checkpoint))
             except UnusableCheckpoint as error:
-                if plan.team.size > 1 or (checkpoint.is_named and not isinstance(error, ChangedCheckpoint)):
+                if ends_the_command(error, checkpoint, plan.team.size):
                     raise
                 unusable.append(error)
             else:
@@ -145,10 +151,8 @@ class CheckpointScorer:
             saved_at: where it was saved, if this is a copy.
             chosen_on: the episodes by which ``select`` chose it.
         """
-        saved, jobs = (
-            replace(checkpoint, path=saved_at or checkpoint.path),
-            plan.rollouts.jobs() if plan.rollouts else [],
-        )
+        saved = replace(checkpoint, path=saved_at or checkpoint.path)
+        jobs = plan.rollouts.jobs() if plan.rollouts else []
         cache = EpisodeCache(self.writer.folder, plan, checkpoint)
         result, reused, found = self._loader.run(plan, checkpoint, partial(self._evaluate, cache, jobs))
         cautions = [*checkpoint.logged.get("cautions", ()), *result.cautions, *found.values()]

@@ -96,7 +96,7 @@ def unlike_scores(logged: Mapping[str, float], scored: Mapping[str, float], prec
 
 def unlike_episodes(logged: Sequence[Episode], played: Sequence[Episode]) -> str | None:
     """Say so where the same episodes end otherwise than logged, and more of them than rounding explains."""
-    now = {each.order: each.outcome == "success" for each in played if each.outcome not in ("error", "solved_at_reset")}
+    now = {each.order: each.outcome == "success" for each in played if each.is_trial}
     pairs = [
         (each.outcome == "success", now[each.order]) for each in logged if each.outcome != "error" and each.order in now
     ]

@@ -14,7 +14,7 @@ from lightning_vla_eval.analysis.selection import successive_halving
 from lightning_vla_eval.records import REFERENCE, Episode
 from lightning_vla_eval.records.files import FORMAT_VERSION
 from lightning_vla_eval.records.lines import write_keeping
-from lightning_vla_eval.study.checkpoints import ChangedCheckpoint, Checkpoint, UnusableCheckpoint, pass_over
+from lightning_vla_eval.study.checkpoints import Checkpoint, UnusableCheckpoint, ends_the_command, pass_over
 from lightning_vla_eval.study.episode_cache import EpisodeCache
 from lightning_vla_eval.study.evaluate import CheckpointScorer, Scored, check_start
 from lightning_vla_eval.study.plan import Plan
@@ -124,8 +124,7 @@ def _select(plan: Plan, folder: Path, budget: int, scorer: CheckpointScorer) -> 
             confirmed = scorer.score(plan, current.checkpoint, chosen_on=ends[0][1])
             break
         except UnusableCheckpoint as error:
-            is_mistake = current.checkpoint.is_named and not isinstance(error, ChangedCheckpoint)
-            if is_mistake or len(caches) == 1 or plan.team.size > 1:
+            if len(caches) == 1 or ends_the_command(error, current.checkpoint, plan.team.size):
                 raise
             pass_over(error)
             caches.remove(current)

@@ -7,7 +7,6 @@ import signal
 import warnings
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning
@@ -16,7 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule
 
 from lightning_vla_eval import SamplerPolicy, read_records
 from lightning_vla_eval.cli.main import main
-from lightning_vla_eval.records import read_scores
+from lightning_vla_eval.records import REFERENCE, Episode, read_scores
 from lightning_vla_eval.study import evaluate_checkpoints, make_plan
 from lightning_vla_eval.study.reproduction import unlike_episodes
 from tests.study.runs import Watched, callback, load_counter, save_counter, write_config
@@ -247,7 +246,8 @@ def test_one_model_is_in_memory_at_a_time(monkeypatch):
 )
 def test_outcomes_that_rounding_could_have_turned_are_no_mismatch(lost, gained, same, is_said):
     def episodes(*successes):
-        return [SimpleNamespace(order=i, outcome="success" if won else "failure") for i, won in enumerate(successes)]
+        outcomes = ["success" if won else "failure" for won in successes]
+        return [Episode("toy", REFERENCE, "none", "push", i, "", each, 1, "", 9) for i, each in enumerate(outcomes)]
 
     logged = episodes(*[True] * lost, *[False] * gained, *[True] * same)
     played = episodes(*[False] * lost, *[True] * gained, *[True] * same)

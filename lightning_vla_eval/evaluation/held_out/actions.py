@@ -12,6 +12,7 @@ from lightning_vla_eval.metrics.functional.residuals import full_mask
 
 #: A standard deviation up to this share of a dimension's magnitude is rounding, or the jitter of an idle joint.
 _JITTER = 1 / 2000
+#: So is one up to this share of the widest dimension, or of 1 if that is less: a dimension at 0 has no magnitude.
 _ROUNDING = 1e-5
 #: No scale is below this share of the range: a gripper that closes once in the whole subset has almost no variance.
 _LEAST_SHARE_OF_RANGE = 1 / 20

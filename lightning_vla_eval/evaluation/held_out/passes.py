@@ -12,8 +12,9 @@ from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out.actions import ActionCollector, ActionStats, join_stats
 from lightning_vla_eval.evaluation.held_out.examples import Example, read_example
 from lightning_vla_eval.evaluation.held_out.loaders import belongs_in_worker
+from lightning_vla_eval.evaluation.held_out.options import Scale, ScoreOptions
 from lightning_vla_eval.evaluation.held_out.sampling import Sampler
-from lightning_vla_eval.evaluation.held_out.scoring import HeldOutResult, Scale, ScoreOptions, Scorer
+from lightning_vla_eval.evaluation.held_out.scoring import HeldOutResult, Scorer
 from lightning_vla_eval.evaluation.held_out.subset import HeldOutSet, Read
 from lightning_vla_eval.evaluation.inference import InferenceContext
 from lightning_vla_eval.policy.protocol import Policy

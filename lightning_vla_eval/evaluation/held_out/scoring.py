@@ -1,10 +1,10 @@
 """Scores a policy's samples with the torchmetrics classes: overall, by task, and with standard errors."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,81 +12,19 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_vla_eval._arguments import InputError, check_count, check_name
+from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.evaluation.held_out.examples import as_list
-from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
+from lightning_vla_eval.evaluation.held_out.options import SAMPLED, WITH_STANDARD_ERROR, Scale, ScoreOptions
+from lightning_vla_eval.metrics import EnergyScore, VelocityLoss
 from lightning_vla_eval.metrics.functional.residuals import Scores, score_observations
 from lightning_vla_eval.metrics.functional.scores import velocity_losses
 from lightning_vla_eval.policy.batches import map_tensors
-from lightning_vla_eval.policy.protocol import Policy
 
-MAX_SAMPLES = 4096
 #: Past this many, tasks are more likely free text than tasks, and get no scores of their own.
 MAX_TASKS = 200
-SAMPLED = {"energy_score": EnergyScore, "action_mse": ActionMSE, "reverse_kl": ReverseKL, "sample_spread": SampleSpread}
-_WITH_STANDARD_ERROR = ("energy_score", "action_mse", "velocity_loss")
 _SHOWN_EXAMPLES = 4
 #: Batches are scored together up to this many sampled values: on one small batch, torch's overhead exceeds the maths.
 _MOST_HELD_VALUES = 2**20
-#: What each action dimension is divided by: numbers, None for the data's units, or "std" until the data has given them.
-Scale = Sequence[float] | Literal["std"] | None
-
-
-@dataclass(frozen=True)
-class ScoreOptions:
-    """How held-out samples are scored. :class:`Evaluator` describes each field, under the name of its argument."""
-
-    num_samples: int = 8
-    action_scale: Scale = "std"
-    action_groups: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    executed: int | None = None
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check_count("num_samples", self.num_samples, minimum=2)
-        if self.num_samples > MAX_SAMPLES:
-            raise InputError(f"num_samples must be at most {MAX_SAMPLES}, got {self.num_samples}.")
-        if (scale := self.action_scale) is not None and not (isinstance(scale, str) and scale == "std"):
-            if isinstance(scale, str) or not isinstance(scale, Iterable):
-                raise TypeError(f"action_scale must be None, 'std' or one number for each dimension, got {scale!r}.")
-            object.__setattr__(self, "action_scale", numbers := tuple(map(float, scale)))
-            if not all(0 < value < math.inf for value in numbers):
-                raise InputError(f"Each value of action_scale must be positive and finite, got {numbers}.")
-        for name, dimensions in self.action_groups.items():
-            check_name("A group's name", name)
-            if not isinstance(dimensions, Sequence) or not dimensions:
-                raise InputError(f"The group {name!r} must be a list of action dimensions, got {dimensions!r}.")
-            for dimension in dimensions:
-                check_count(f"A dimension of the group {name!r}", dimension, minimum=0)
-        if self.executed is not None:
-            check_count("executed", self.executed)
-        taken = {*SAMPLED, *_WITH_STANDARD_ERROR, *(f"{name}_se" for name in _WITH_STANDARD_ERROR)}
-        for name, metric in self.metrics.items():
-            check_name("A metric's name", name)
-            if not isinstance(metric, Metric):
-                raise TypeError(f"metrics[{name!r}] must be an instance of torchmetrics.Metric, got {metric!r}.")
-            if name in taken or name in ("energy_score_executed", "sampled_chunks", "seconds"):
-                raise InputError(f"val/{name} is logged already. Give your metric another name.")
-
-    def check_fit(self, size: int, scale: Sequence[float] | None) -> None:
-        """Refuse a scale or a group that does not fit actions of this size."""
-        if scale is not None and len(scale) != size:
-            raise InputError(f"Actions have {size} dimensions, but action_scale has {len(scale)} values.")
-        for name, group in self.action_groups.items():
-            if max(group) >= size:
-                raise InputError(f"Actions have dimensions 0 to {size - 1}, but the group {name!r} names {max(group)}.")
-
-    def parts(self) -> dict[str, tuple[slice, Any]]:
-        """The steps and the dimensions of each part of a chunk that gets an energy score of its own, by its name."""
-        parts = {
-            f"by_group/energy_score/{name}": (slice(None), list(each)) for name, each in self.action_groups.items()
-        }
-        return ({"energy_score_executed": (slice(self.executed), slice(None))} if self.executed else {}) | parts
-
-    def names(self, policy: Policy | None) -> list[str]:
-        """The scores that a pass gives for this policy, or may give for any, whatever the data."""
-        has_velocities = policy is None or hasattr(policy, "velocities")
-        return [*SAMPLED, *self.parts(), *(["velocity_loss"] if has_velocities else []), *self.metrics]
 
 
 @dataclass
@@ -188,10 +126,10 @@ class Scorer:
 
     def result(self, shares: Sequence[Share | None], with_own: bool) -> HeldOutResult | None:
         """The result from every rank's share, or None where no example counts. ``with_own`` adds the user's metrics."""
-        rows, episodes, tasks, shown, states, scales, non_finite = [*zip(*filter(None, shares), strict=True)] or [
-            ()
-        ] * 7
-        if not rows or not (table := np.concatenate(rows))[:, 0, 1].any():
+        if not any(shares):
+            return None
+        rows, episodes, tasks, shown, states, scales, non_finite = zip(*filter(None, shares), strict=True)
+        if not (table := np.concatenate(rows))[:, 0, 1].any():
             return None
         for part, *its_states in zip(self._all_parts, *states, strict=True) if self._is_shared else ():
             _join_states(part, its_states)
@@ -199,7 +137,7 @@ class Scorer:
         scores = {name: _number(name, self._metrics[name].compute()) for name in names}
         by_episode, by_task = _sums_by(chain(*episodes), table), _sums_by(chain(*tasks), table[:, 0])
         clusters = np.reshape([*by_episode.values()], (-1, *table.shape[1:]))
-        for name, (totals, counts) in zip(_WITH_STANDARD_ERROR, clusters.transpose(1, 2, 0), strict=True):
+        for name, (totals, counts) in zip(WITH_STANDARD_ERROR, clusters.transpose(1, 2, 0), strict=True):
             if (number := np.count_nonzero(counts)) > 1:
                 # Each episode is one cluster: its frames are far from independent.
                 residuals = totals - counts * totals.sum() / counts.sum()
@@ -228,8 +166,8 @@ class Scorer:
             scores["velocity_loss"] = velocity_losses(*velocities)
         for name, each in scores.items():
             self._metrics[name].update(each)
-        rows = scores["energy_score"].values.new_zeros(len(target), len(_WITH_STANDARD_ERROR), 2)
-        for column, each in enumerate(scores[name] for name in _WITH_STANDARD_ERROR if name in scores):
+        rows = scores["energy_score"].values.new_zeros(len(target), len(WITH_STANDARD_ERROR), 2)
+        for column, each in enumerate(scores[name] for name in WITH_STANDARD_ERROR if name in scores):
             rows[:, column, 0], rows[:, column, 1] = each.values, 1 if each.counted is None else each.counted
         self._rows.append(rows)
 

@@ -245,7 +245,7 @@ class RolloutRunner:
 
         def screen_share() -> list[Episode]:
             known = {episode.order for episode in result.episodes if episode.outcome == "solved_at_reset"}
-            jobs = [job for job in own if (job.condition, job.scene.task, job.scene.episode) not in known]
+            jobs = [job for job in own if job.order not in known]
             found = [self._record(*each) for each in self._trials.solved(jobs)]
             for episode in found:
                 on_episode(episode)
