@@ -1,4 +1,4 @@
-"""Held-out energy scores and factored MuJoCo rollouts for vision-language-action policies."""
+"""Held-out action scores and factored MuJoCo rollouts for vision-language-action policies."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,14 @@ if TYPE_CHECKING:
         run_rollouts,
         split_by_episode,
     )
-    from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
+    from lightning_vla_eval.metrics import (
+        ActionMSE,
+        EnergyScore,
+        ReverseKL,
+        RobustActionError,
+        SampleSpread,
+        VelocityLoss,
+    )
     from lightning_vla_eval.policy import FlowPolicy, Policy, SamplerPolicy
     from lightning_vla_eval.records import Episode, read_records
     from lightning_vla_eval.report.writer import RunWriter
@@ -32,6 +39,7 @@ __all__ = [
     "FlowPolicy",
     "Policy",
     "ReverseKL",
+    "RobustActionError",
     "RolloutRunner",
     "Rollouts",
     "RunWriter",
@@ -52,7 +60,7 @@ __all__ = [
 _EXPORTS = {
     "callback": "VLAEvalCallback",
     "evaluation": "Evaluator Example RolloutRunner Rollouts run_rollouts split_by_episode",
-    "metrics": "ActionMSE EnergyScore ReverseKL SampleSpread VelocityLoss",
+    "metrics": "ActionMSE EnergyScore ReverseKL RobustActionError SampleSpread VelocityLoss",
     "policy": "FlowPolicy Policy SamplerPolicy",
     "records": "Episode read_records",
     "report.writer": "RunWriter",

@@ -53,6 +53,20 @@ class Demos(Dataset):
         return {"observation.state": self.states[index], "action": self.actions[index], "action_is_pad": padding}
 
 
+class Episodes(Demos):
+    """Items that say which episode and frame they are. The state holds the episode, the frame and the phase."""
+
+    def __init__(self, lengths=(40,) * 6):
+        super().__init__(sum(lengths))
+        self.states = torch.tensor([[at, frame, frame / n] for at, n in enumerate(lengths) for frame in range(n)])
+        self.actions = (self.states[:, 1, None, None] + torch.arange(CHUNK[0])[:, None]).sin()
+
+    def __getitem__(self, index):
+        episode, frame, _ = self.states[index].long()
+        item = {"observation.state": self.states[index], "action": self.actions[index]}
+        return item | {"episode_index": episode, "frame_index": frame}
+
+
 class Stream(IterableDataset):
     def __init__(self, dataset, indices=None):
         self.dataset, self.indices = dataset, range(len(dataset)) if indices is None else indices

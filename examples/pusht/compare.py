@@ -5,9 +5,11 @@ import statistics
 
 import gym_pusht  # noqa: F401 (registers the env)
 import gymnasium
-from demonstrations import Batches, Demonstrations
+import torch
+from demonstrations import CHUNK, HISTORY, Batches, Demonstrations
+from features import FEATURES, encode, from_model, to_model
 from heads import Flow, Regression, Tokens
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch.utils.data import DataLoader
 
 from lightning_vla_eval import Rollouts, VLAEvalCallback, split_by_episode
@@ -16,8 +18,8 @@ from lightning_vla_eval.suites import GymSuite
 
 INTEGRATION_STEPS = (1, 2, 5, 10)
 HEADER = (
-    "| Head | Action MSE | Energy score ± s.e. | Executed part | Spread | Success (95% interval) | Coverage ± s.e. |\n"
-    "|---|---|---|---|---|---|---|"
+    "| Head | Robust error | Action MSE | Energy score ± s.e. | Executed part | Spread | Success (95% interval) "
+    "| Coverage ± s.e. |\n|---|---|---|---|---|---|---|---|"
 )
 
 
@@ -29,6 +31,26 @@ def pusht():
         instruction="push the T onto its outline",
         name="pusht",
     )
+
+
+class Model(LightningModule):
+    """One of the heads on the features, with the training recipe that they share."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.head = kind(FEATURES, (CHUNK, 2))
+
+    def training_step(self, batch):
+        context = encode(batch)
+        return self.head.loss(context, to_model(batch["action"], context))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=3e-3, weight_decay=0.05, foreach=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def configure_eval_policy(self, **options):
+        return self.head.policy(encode, to_model, from_model, HISTORY, **options)
 
 
 class Comparison:
@@ -49,7 +71,7 @@ class Comparison:
 
     def train(self, kind):
         seed_everything(self.options.seed)
-        head, steps = kind(), self.options.steps
+        head, steps = Model(kind), self.options.steps
         Trainer(
             max_steps=steps,
             val_check_interval=max(steps // 2, 1),
@@ -71,6 +93,7 @@ class Comparison:
         coverage = [episode.progress for episode in episodes if episode.outcome not in ("error", "solved_at_reset")]
         cells = [
             label,
+            f"{scores['robust_action_error']:.4f}",
             f"{scores['action_mse']:.4f}",
             f"{scores['energy_score']:.4f} ± {scores['energy_score_se']:.4f}",
             f"{scores['energy_score_executed']:.4f}",
@@ -97,7 +120,7 @@ def main():
         head = comparison.train(kind)
         rows.append(comparison.row(kind.__name__, head, head.configure_eval_policy()))
     flow = comparison.train(Flow)
-    rows += [comparison.row(f"Flow, steps={n}", flow, flow.configure_eval_policy(n)) for n in INTEGRATION_STEPS]
+    rows += [comparison.row(f"Flow, steps={n}", flow, flow.configure_eval_policy(steps=n)) for n in INTEGRATION_STEPS]
     print(HEADER, *rows, sep="\n")
 
 

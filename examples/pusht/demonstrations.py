@@ -29,6 +29,7 @@ class Demonstrations(Dataset):
             "action": action[future.minimum(last)].float(),
             "action_is_pad": future > last,
             "episode_index": self.episodes,
+            "frame_index": steps - first[:, 0],
         }
 
     def __len__(self):

@@ -1,4 +1,4 @@
-"""A run's held-out curves: how well each ranks the checkpoints, and whether the policy is contracting."""
+"""A run's held-out curves: how they rank its checkpoints, and how well that agrees with success."""
 
 import json
 from collections import defaultdict
@@ -7,25 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import kendalltau, spearmanr
+from scipy.stats import spearmanr
 
 from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.analysis.ranking import ROBUST, Ranking, rank_checkpoints
 from lightning_vla_eval.analysis.success import Seed, SuccessCounts, count_successes, sorted_seeds
-from lightning_vla_eval.records import HeldOutScores
+from lightning_vla_eval.analysis.trends import contraction
+from lightning_vla_eval.records import HeldOutDetail, HeldOutScores
 from lightning_vla_eval.records.types import Evaluation, comparable
 
 #: The held-out metrics for which lower is meant to be better.
-RANKED = ("energy_score", "velocity_loss", "action_mse", "reverse_kl")
+RANKED = (ROBUST, "energy_score", "velocity_loss", "action_mse", "reverse_kl")
 LEAST_CHECKPOINTS = 3
-
-# For the detection of a contraction.
-_ENERGY = "val/energy_score"
-#: The way that each curve goes in a contraction.
-_DIRECTIONS = {_ENERGY: 1, "val/action_mse": -1, "val/sample_spread": -1}
-_LEAST_POINTS = 5
-_LEAST_CHANGE = 0.02
-_LEAST_CHANGE_IN_JITTERS = 3.5
-_TREND_LEVEL = 0.01
 
 
 @dataclass(frozen=True)
@@ -56,6 +49,9 @@ class Curves:
         success: the reference condition's row at those of the steps that have one, all under one protocol.
         agreements: for each metric, over the steps of ``success``. Empty where those are too few.
         contraction: the warning of :func:`contraction`, if there is one.
+        ranking: of the steps. None where the run has no robust action error.
+        details: of each of ``steps``.
+        run: the run's id.
     """
 
     label: str
@@ -65,6 +61,9 @@ class Curves:
     success: dict[int, SuccessCounts]
     agreements: dict[str, Agreement]
     contraction: str | None
+    ranking: Ranking | None
+    details: list[HeldOutDetail]
+    run: str
 
 
 def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
@@ -90,7 +89,7 @@ def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
 def run_curves(
     scores: Sequence[HeldOutScores], evaluations: Sequence[Evaluation], reference: str, seeds: Mapping[str, Seed]
 ) -> list[Curves]:
-    """The curves of each run, callback and loader that has held-out scores at two steps or more.
+    """The curves of each run, callback and loader that has held-out scores.
 
     Args:
         seeds: what each run's training seed is called.
@@ -102,7 +101,6 @@ def run_curves(
     played = defaultdict(list)
     for evaluation in evaluations:
         played[evaluation.run, evaluation.name].append(evaluation)
-    histories = {key: history for key, history in histories.items() if len(history) > 1}
     seeds = {run: seeds[run] for run, _, _ in histories}
     found = []
     for (run, name, loader), history in histories.items():
@@ -140,6 +138,7 @@ def _by_loader(record: HeldOutScores) -> dict[str, HeldOutScores]:
         if metric in (*RANKED, "sample_spread"):
             part = parts.setdefault(loader, HeldOutScores(*record.key, record.training_seed, {}))
             part.scores[f"val/{metric}"] = score
+            part.by_loader[""] = record.by_loader.get(loader, HeldOutDetail())
     return parts
 
 
@@ -157,7 +156,12 @@ def _curves(
         for metric, series in values.items()
         if len(rates) >= LEAST_CHECKPOINTS and np.isfinite(series).any()
     }
-    return Curves(label, seed, steps, scores, success, agreements, contraction(history))
+    # Steps from before the run had this score are unknown, and must not read as diverged.
+    ranked = [record for record in history if f"val/{ROBUST}" in record.scores]
+    ranking, details = rank_checkpoints(ranked) if ranked else None, [record.by_loader[""] for record in history]
+    return Curves(
+        label, seed, steps, scores, success, agreements, contraction(history), ranking, details, history[0].run
+    )
 
 
 def _success(evaluations: Sequence[Evaluation], steps: set[int], reference: str) -> dict[int, SuccessCounts]:
@@ -168,51 +172,3 @@ def _success(evaluations: Sequence[Evaluation], steps: set[int], reference: str)
             if each.step in steps and row.trials:
                 by_protocol[json.dumps(comparable(each.protocol), sort_keys=True)][each.step] = row
     return max(by_protocol.values(), key=len, default={})
-
-
-def contraction(history: Sequence[HeldOutScores]) -> str | None:
-    """A warning where a policy's samples are collapsing towards their mean, or else None.
-
-    That is where action MSE is still falling while the energy score rises and the spread shrinks. ``history`` is one
-    run's. Since the lowest energy score, over five passes or more, each of the three curves must show a steady trend
-    that is large beside its own jitter.
-    """
-    ordered = sorted(history, key=lambda record: record.step)
-    # With several validation loaders, each key ends in its loader's index.
-    endings = {key.removeprefix(_ENERGY) for record in ordered for key in record.scores if key.startswith(_ENERGY)}
-    return next(filter(None, (_in_loader(ordered, ending) for ending in sorted(endings))), None)
-
-
-def _in_loader(history: Sequence[HeldOutScores], ending: str) -> str | None:
-    """The warning of :func:`contraction` for the loader whose keys end in ``ending``."""
-    values = np.array([[record.scores.get(key + ending, np.nan) for key in _DIRECTIONS] for record in history])
-    usable = np.isfinite(values).all(axis=1)
-    steps, values = np.array([record.step for record in history])[usable], values[usable]
-    if len(steps) < _LEAST_POINTS or not usable[-1]:
-        return None
-    start = int(values[:, 0].argmin())
-    if len(steps) - start < _LEAST_POINTS or (values[start] <= 0).any():
-        return None
-    relative = values / values[start]
-    if not all(_rises(sign * curve, start) for sign, curve in zip(_DIRECTIONS.values(), relative.T, strict=True)):
-        return None
-    energy, mse, spread = abs(relative[-1] - 1)
-    return (
-        f"Contraction{' in ' + ending[1:] if ending else ''}: from step {steps[start]} to step {steps[-1]} action MSE "
-        f"fell {mse:.0%} while the energy score rose {energy:.0%} and the sample spread shrank {spread:.0%}, so the "
-        "policy is narrowing, and a lower MSE need not mean a better one."
-    )
-
-
-def _rises(curve: np.ndarray, start: int) -> bool:
-    """Whether a curve rises from index ``start`` on, significantly and by more than its jitter."""
-    since = curve[start:]
-    # Second differences cancel a trend. For Gaussian noise, their median size is 1.65 standard deviations.
-    jitter = np.median(abs(np.diff(curve, 2))) / 1.65
-    # Medians at both ends, since the start was picked for being extreme.
-    if np.median(since[-3:]) - np.median(since[:3]) < max(_LEAST_CHANGE, _LEAST_CHANGE_IN_JITTERS * jitter):
-        return False
-    # A stricter level for a longer run, which is tested more often and has more possible starts.
-    level = _TREND_LEVEL * (_LEAST_POINTS / len(curve)) ** 2
-    is_steady = kendalltau(range(len(since)), since, alternative="greater").pvalue < level
-    return bool(is_steady and since[-1] >= np.median(since))

@@ -1,6 +1,8 @@
 """Success rates of one model, by condition and training seed, from episodes or from counts."""
 
 import math
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,8 @@ from lightning_vla_eval.records import AXES, REFERENCE, Episode
 
 #: A training seed, or the name that stands in for one.
 Seed = int | str
+#: Stands in for the training seed of counts that give none.
+UNKNOWN_SEED = "run 1"
 #: For each condition, the reference first, its rows in the order of the seeds.
 Results = dict[str, list["SuccessCounts"]]
 NO_FAIR_SCENE = (
@@ -117,6 +121,7 @@ class SuccessCounts:
         gap: the rate minus the reference's, over the episodes that count under both.
             :func:`factored_rows` fills it in.
         worth: the ``effective_trials`` of counts that a report has exported.
+        by_start: for a table's counts, the successes and trials of each task and start, either of which may be empty.
 
     Example:
         >>> row = SuccessCounts("dim", "lighting", seed=0, successes=98, trials=100)
@@ -134,6 +139,7 @@ class SuccessCounts:
     played: Mapping[tuple[str, int], Episode] | None = field(default=None, compare=False, repr=False)
     gap: float | None = None
     worth: float | None = field(default=None, compare=False, repr=False)
+    by_start: Mapping[tuple[str, str], tuple[int, int]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def rate(self) -> float | None:
@@ -260,6 +266,11 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     values = list(values)
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if len(known) == len(values) else None
+
+
+def name_key(name: str) -> str:
+    """A name in a normal form: ``In Distribution`` is ``in_distribution``, but ``x-1`` is not ``x_1``."""
+    return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:

@@ -23,10 +23,10 @@ class LoggedKeys:
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._trainer, self.fresh = trainer, set[str]()
         self._values: dict[str, float] = {}
-        self._task_keys: list[str] = []
+        self._part_keys: list[str] = []
         self._seconds_key = ""
         for logger in trainer.loggers:
-            _lightning.wrap(logger, "log_metrics", self._log_with_tasks, undo)
+            _lightning.wrap(logger, "log_metrics", self._log_with_parts, undo)
 
     def log(self, result: Result, log: Callable[..., None]) -> None:
         """Log a result's keys. Every rank must call it, in ``on_validation_epoch_end``."""
@@ -35,12 +35,12 @@ class LoggedKeys:
         self._values |= zip(result.metrics, rounded.tolist(), strict=True)
         self.fresh, self._seconds_key = set(result.monitor_values), f"{result.prefix}val/seconds"
         # `self.log` takes 0.3 ms and a collective for each key, and there may be hundreds of tasks. So in training
-        # theirs go straight to `callback_metrics`, and join the others on the way into the loggers.
-        self._task_keys = [key for key in result.metrics if "val_by_task/" in key and trainer.state.fn == "fit"]
+        # the keys of parts go straight to `callback_metrics`, and join the others on the way into the loggers.
+        self._part_keys = [key for key in result.metrics if "val_by_" in key and trainer.state.fn == "fit"]
         # The values are equal on all ranks, and their maximum is exact where their mean would be rounded.
         options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
         values = dict(zip(result.metrics, rounded.to(trainer.strategy.root_device), strict=True))
-        direct = list(values) if trainer.barebones else self._task_keys  # a barebones Trainer ignores `self.log`
+        direct = list(values) if trainer.barebones else self._part_keys  # a barebones Trainer ignores `self.log`
         trainer.callback_metrics.update({key: values.pop(key).clone() for key in direct})
         for key, value in values.items():
             log(key, value, batch_size=1, **options)
@@ -76,9 +76,9 @@ class LoggedKeys:
         self.check()
         return self.fresh.issuperset(keys)
 
-    def _log_with_tasks(self, log_metrics: Callable[..., None], metrics: Any, *args: Any, **kwargs: Any) -> None:
-        if self._task_keys and self._seconds_key in metrics:
-            metrics = {**metrics, **{key: self._values[key] for key in self._task_keys}}
+    def _log_with_parts(self, log_metrics: Callable[..., None], metrics: Any, *args: Any, **kwargs: Any) -> None:
+        if self._part_keys and self._seconds_key in metrics:
+            metrics = {**metrics, **{key: self._values[key] for key in self._part_keys}}
         log_metrics(metrics, *args, **kwargs)
 
 

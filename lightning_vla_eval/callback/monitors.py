@@ -12,7 +12,8 @@ from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.evaluation.result import Mode
 
 _OUR_KEY = re.compile(
-    r"(^|/)(val_by_\w+/|rollout/(success|gap|score)|val/(energy_score|action_mse|velocity_loss|reverse_kl)(/|$))",
+    r"(^|/)(val_by_\w+/|rollout/(success|gap|score)"
+    r"|val/(robust_action_error|energy_score|action_mse|velocity_loss|reverse_kl|start_rate)(/|$))",
     re.IGNORECASE,
 )
 

@@ -1,6 +1,6 @@
 """What one callback does during one call of ``fit`` or ``validate``: check, evaluate, log and store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn import ModuleList
 
 from lightning_vla_eval._arguments import InputError, is_a
+from lightning_vla_eval.analysis.trends import parting
 from lightning_vla_eval.callback import _lightning
 from lightning_vla_eval.callback.logged_keys import LoggedKeys
 from lightning_vla_eval.callback.monitors import monitors_of
@@ -22,7 +23,7 @@ from lightning_vla_eval.policy.checkpoints import OTHER_WEIGHTS_SCORED, warn_if_
 from lightning_vla_eval.policy.loading_checks import loading_cautions
 from lightning_vla_eval.policy.protocol import Policy, networks_of
 from lightning_vla_eval.policy.weights import sample_weights, stale_copy_caution
-from lightning_vla_eval.records.types import Evaluation, as_stored
+from lightning_vla_eval.records.types import Evaluation, HeldOutScores, as_stored
 from lightning_vla_eval.report.writer import RunWriter, or_warn
 
 
@@ -71,7 +72,17 @@ class Run:
 
     @cached_property
     def _writer(self) -> RunWriter:
-        return self.undo.enter_context(RunWriter(self._tracker.folder))
+        writer, energy = RunWriter(self._tracker.folder), f"{self.evaluator.empty_result.prefix}val/energy_score"
+        if any(str(each.monitor).startswith(energy) for each in monitors_of(self._trainer)):
+            writer.trends.append(self._parting)
+        return self.undo.enter_context(writer)
+
+    def _parting(self, history: Sequence[HeldOutScores]) -> str | None:
+        """The warning that the monitored energy score misleads. The state keeps a resumed run from repeating it."""
+        if self._state.get("curves_parted") or not (finding := parting(history)):
+            return None
+        self._state["curves_parted"] = True
+        return finding
 
     def begin(self, action_scale: object) -> None:
         """Once any checkpoint has been loaded: take up the scale that the run began with, and note the branch."""

@@ -26,8 +26,9 @@ from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.factored_table import terminal_table
 from lightning_vla_eval.report.findings import seen_scenes
+from lightning_vla_eval.report.held_out_tables import error_table, ranking_table
 from lightning_vla_eval.report.loading import Contents
-from lightning_vla_eval.report.text_formats import print_reports, terminal_grid
+from lightning_vla_eval.report.text_formats import console, print_reports, print_tables, terminal_grid
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.reproduction import ReproductionWarning
@@ -36,7 +37,7 @@ from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
-_SHOWN_SCORES = re.compile(r"val/(energy_score|velocity_loss|action_mse)(/[^/]+)?")
+_SHOWN_SCORES = re.compile(r"val/(robust_action_error|energy_score|velocity_loss|action_mse)(/[^/]+)?")
 
 
 @dataclass
@@ -46,8 +47,8 @@ class Options:
     Args:
         config: the file that fit takes; by default the config.yaml that each run saved, or with --load none.
         output: the folder for the records; by default one under runs/, or for watch one in the run's folder.
-        episodes: for each task and condition; by default the suite's number, or for watch the callback's. For
-            evaluate and watch, 0 leaves the rollouts out.
+        episodes: for each task and condition; by default the suite's number, or for watch the callback's. 0
+            leaves the rollouts out.
         conditions: their names; by default all for evaluate, the reference for select, and the callback's for watch.
         max_examples: the size of the held-out subset; by default the callback's. 0 leaves the held-out pass out.
         load: your own function from a path to a LightningModule or a Policy, as in my_module.load.
@@ -143,19 +144,46 @@ def _report_sweep(sweep: study.Sweep, suite: Suite, drop: float, reports: list[R
 
 
 def select(checkpoints: list[str], budget: int = 50, **shared: Any) -> None:
-    """Find the best checkpoint on matched episodes, and confirm it on fresh ones. Repeat the command to resume it.
+    """Find the best checkpoint: on matched episodes and then fresh ones, or without a simulator by held-out scores.
 
     Args:
         checkpoints: files, or folders that hold .ckpt files, with spaces between them.
         budget: the episodes that choose, for each task, as a mean over the checkpoints.
     """
     options = Options(**shared)
-    check_count("episodes", 1 if options.episodes is None else options.episodes)
     with study.launched_team() as team:
-        plan = options.narrow(options.make_plan(checkpoints, team), conditions=options.conditions or [REFERENCE])
-        selection = study.select_checkpoint(plan, options.announce_folder(plan, "select"), budget)
+        plan = options.make_plan(checkpoints, team)
+        plan = options.narrow(plan, conditions=options.conditions or ([REFERENCE] if plan.rollouts else None))
+        folder = options.announce_folder(plan, "select")
+        selection = study.select_checkpoint(plan, folder, budget, lambda scored: _say_scored(scored, rank=team.rank))
     if team.rank:
         return
+    if selection.rankings:
+        _print_rankings(selection, folder)
+    else:
+        _print_rounds(selection)
+    _say(selection.undecided or f"Best checkpoint: {selection.winner.path}")
+
+
+def _print_rankings(selection: study.Selection, folder: Path) -> None:
+    paths = [each.checkpoint.path.absolute() for each in selection.entrants]
+    common = os.path.commonpath([path.parent for path in paths])
+    names, result = [str(path.relative_to(common)) for path in paths], cast(study.Scored, selection.scored).result
+    tables = [ranking_table(ranking, names, loader) for loader, ranking in selection.rankings.items()]
+    tables += [
+        error_table(detail, ", ".join(filter(None, (names[0], loader))))
+        for loader, detail in result.details.items()
+        if detail.by_dimension
+    ]
+    print_tables(tables, console())
+    print()
+    notes = [f"The first loader, {next(iter(selection.rankings))}, chooses."] if len(selection.rankings) > 1 else []
+    for note in (*notes, *(caution for caution in result.cautions if caution != selection.mismatch)):
+        _say(f"Note: {note}")
+    _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))} --output report.html")
+
+
+def _print_rounds(selection: study.Selection) -> None:
     confirmed = cast(study.Scored, selection.scored)
     _say_scored(confirmed)
     rows = [
@@ -175,7 +203,6 @@ def select(checkpoints: list[str], budget: int = 50, **shared: Any) -> None:
     for note in filter(None, [seen, *confirmed.result.cautions, *episode_cautions(confirmed.result.episodes)]):
         if note != confirmed.mismatch:
             _say(f"Note: {note}")
-    _say(selection.undecided or f"Best checkpoint: {selection.winner.path}")
 
 
 def watch(
@@ -191,7 +218,8 @@ def watch(
     Args:
         run: the folder that training logs to, such as lightning_logs/version_0. It need not exist yet.
         checkpoints: the folder where they appear, if it is not under the run's.
-        monitor: the key that picks the best; by default rollout/score, or without a simulator val/energy_score.
+        monitor: the key that picks the best; by default rollout/score, or without a simulator
+            val/robust_action_error.
         patience: end after this many seconds without a new checkpoint; 0 does what is there. By default, never.
         backlog: the most checkpoints that are kept as copies while they wait their turn.
     """

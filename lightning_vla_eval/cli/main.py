@@ -22,9 +22,9 @@ _COMMANDS = {
     "demo": "train MiniVLA on the tabletop with the callback, and print the best checkpoint's factored table",
     "fit": "train any LightningModule from a LightningCLI config",
     "evaluate": "score saved checkpoints on held-out data and on the test split",
-    "select": "find the best of many checkpoints with few rollouts",
+    "select": "find the best of many checkpoints, with few rollouts or with no simulator",
     "watch": "follow a running job: evaluate each new checkpoint, draw its curves and keep the best",
-    "report": "tables, figures and HTML from run folders or result files",
+    "report": "tables, figures and HTML from run folders, and a verdict on real trials",
     "doctor": "say which suites, GL backends and assets work on this machine",
     "profile": "show where a control step's time goes",
 }

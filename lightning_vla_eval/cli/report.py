@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from rich.console import Console
-
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.records.lines import write_keeping
 from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.escaping import printable
-from lightning_vla_eval.report.text_formats import as_latex, as_markdown, print_reports
+from lightning_vla_eval.report.text_formats import as_latex, as_markdown, console, print_reports
 
 
 def _as_html(*reports: Report) -> str:
@@ -50,10 +48,11 @@ def report(
     against_run: str | None = None,
     ignore: list[str] | None = None,
 ) -> None:
-    """Print each model's factored table over its training seeds, with its gaps, tests and held-out curves.
+    """Print each model's factored table over its training seeds, its ranked checkpoints, and a verdict on real trials.
 
     Args:
-        paths: run folders, episodes.jsonl files or tables of counts, with spaces between them.
+        paths: run folders, episodes.jsonl files, or tables of trials or counts (CSV, xlsx, eval_info.json), with
+            spaces between them.
         json: print JSON alone; a bare --json will do.
         format: what to print.
         output: also write this .html, .md, .tex, .csv or .json file; or all five, into this folder.
@@ -87,8 +86,7 @@ def report(
     if json or format != "terminal":
         sys.stdout.write(render(reports, "json" if json else format))
     else:
-        # A pipe has no width to fit.
-        print_reports(reports, Console(width=None if sys.stdout.isatty() else 120))
+        print_reports(reports, console())
     for line in [*(note for each in reports for note in each.notes if format == "csv"), *written]:
         print(printable(line), file=sys.stderr)
 

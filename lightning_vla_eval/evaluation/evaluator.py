@@ -277,18 +277,18 @@ class Evaluator:
 
     def _score(self, policy: Policy, context: InferenceContext, is_trial: bool = False) -> dict[str, Any]:
         """The result's fields from a held-out pass over each loader, or for a trial over its first batch."""
-        passes, scores, chunks = self._held_out, dict[str, float](), {}
+        passes, scores, chunks, details = self._held_out, dict[str, float](), {}, {}
         for loader in passes.sets:
             if found := passes.score(loader, policy, context, self.scales, is_trial):
                 scores |= {held_out_key(name, loader): score for name, score in found.scores.items()}
                 scores |= {key: found.by_task[task] for task, key in task_keys(found.by_task, loader).items()}
-                chunks[held_out_key("sampled_chunks", loader)] = found.shown
+                chunks[held_out_key("sampled_chunks", loader)], details[loader] = found.shown, found.detail
                 for finding in sample_findings(found, passes.options.num_samples):
                     self.warn_once(*finding)
                 if not is_trial:
                     self.scales[loader] = found.scale
                     self._check_repeats(loader, policy)
-                    self._check_episodes(loader, found.episodes, context)
+                    self._check_episodes(loader, {*found.labels.episodes} - {None}, context)
             elif not is_trial:
                 raise InputError(
                     "No held-out action counts: the data is empty, or all of it is masked. "
@@ -300,7 +300,12 @@ class Evaluator:
             "max_examples": self.max_examples,
             "seed": passes.seed,
         }
-        return {"scores": scores, "sampled_chunks": chunks, "held_out_protocol": as_stored(protocol)}
+        return {
+            "scores": scores,
+            "sampled_chunks": chunks,
+            "details": details,
+            "held_out_protocol": as_stored(protocol),
+        }
 
     def _check_episodes(self, loader: str, episodes: set[Hashable], context: InferenceContext) -> None:
         """Warn where training has used held-out episodes. Equal numbers alone may come from two datasets."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -10,14 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_vla_eval.analysis import factored_rows, selection_score
+from lightning_vla_eval.evaluation.held_out.errors import PHASES
 from lightning_vla_eval.evaluation.held_out.loaders import loaders_with_paths
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
-from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutScores, Origin
+from lightning_vla_eval.records import REFERENCE, Episode, Evaluation, HeldOutDetail, HeldOutScores, Origin
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.sim.simulator import Video
 
 #: The mode of a monitor that keeps the best checkpoint, or None where neither end is best.
 Mode = Literal["min", "max"] | None
+_MOST_CURVES = 32
 _FOR_EACH_CONDITION = ("success", "success_low", "success_high", "gap")
 
 
@@ -35,6 +37,7 @@ class Result:
         held_out_protocol: what those scores depend on: ``num_samples``, ``max_examples``, ``seed``, and by loader the
             ``action_scale`` that was used. Empty where no pass ran.
         sampled_chunks: by key, a few samples ``(N, S, H, A)`` and their targets ``(N, H, A)`` to draw.
+        details: by loader, where the error lies. ``metrics`` holds a summary of it.
         videos: each condition's first failure, on rank 0, where videos were asked for.
         cautions: on rank 0, the checks' findings that bear on these numbers.
 
@@ -57,6 +60,7 @@ class Result:
     rank: int = 0
     cautions: list[str] = field(default_factory=list, repr=False)
     held_out_protocol: dict = field(default_factory=dict, repr=False)
+    details: dict[str, HeldOutDetail] = field(default_factory=dict, repr=False)
 
     @property
     def prefix(self) -> str:
@@ -65,7 +69,8 @@ class Result:
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        values = self.scores | self._rollout_values(self.episodes) | self.seconds
+        parts = {held_out_key(*key): value for key, value in _detail_values(self.details)}
+        values = self.scores | parts | self._rollout_values(self.episodes) | self.seconds
         return {self.prefix + key: value for key, value in values.items()}
 
     @cached_property
@@ -96,8 +101,10 @@ class Result:
             higher: bool | None = group == "rollout" and name not in ("errors", "seconds")
             if group == "val":
                 higher = self.higher_is_better.get(
-                    name, None if name == "sample_spread" or name.endswith("_se") else False
+                    name, None if name in ("sample_spread", "start_rate") or name.endswith("_se") else False
                 )
+            elif group in ("val_by_dimension", "val_by_step", "val_by_phase"):
+                higher = None
             modes[self.prefix + key] = None if higher is None else "max" if higher else "min"
         return modes
 
@@ -107,8 +114,10 @@ class Result:
         ``details`` are further fields of a ``Record``.
         """
         which, details = (origin.run, self.name, step, origin.training_seed), details | {"branch": origin.branch}
-        scores = HeldOutScores(*which, self.scores, self.held_out_protocol, **details) if self.scores else None
-        return scores, Evaluation(*which, self.protocol, self.episodes, **details) if self.episodes else None
+        scores = HeldOutScores(*which, self.scores, self.held_out_protocol, self.details, **details)
+        return scores if self.scores else None, Evaluation(
+            *which, self.protocol, self.episodes, **details
+        ) if self.episodes else None
 
     def _rollout_values(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """Errors are left out of the rates, and a rate of no episodes has no key."""
@@ -142,9 +151,21 @@ def named_loaders(loaders: Any) -> dict[str, Any]:
 
 
 def held_out_key(score: str, loader: str) -> str:
-    """A score's key. Those by task or by group have a heading of their own, so as not to bury the main curves."""
-    key = f"val_{score}" if score.startswith(("by_task/", "by_group/")) else f"val/{score}"
+    """A score's key. Those of parts have a heading of their own, so as not to bury the main curves."""
+    key = f"val_{score}" if score.startswith("by_") else f"val/{score}"
     return f"{key}/{loader}" if loader else key
+
+
+def _detail_values(details: Mapping[str, HeldOutDetail]) -> Iterator[tuple[tuple[str, str], float]]:
+    """The score's and the loader's name, and the value, of each detail that every logger gets as a curve."""
+    for loader, detail in details.items():
+        values = {f"by_dimension/action_error/{at}": each for at, each in enumerate(detail.by_dimension[:_MOST_CURVES])}
+        for steps in np.array_split(range(len(detail.by_step)), min(len(detail.by_step), PHASES) or 1):
+            errors = [error for step in steps if (error := detail.by_step[step]) is not None]
+            values |= {f"by_step/action_error/from_{steps[0]:02}": sum(errors) / len(errors)} if errors else {}
+        values |= {f"by_phase/action_error/{at + 1}_of_{PHASES}": each for at, each in enumerate(detail.by_phase)}
+        values["start_rate"] = detail.start_rate
+        yield from (((name, loader), value) for name, value in values.items() if value is not None)
 
 
 def task_keys(tasks: Iterable[str], loader: str) -> dict[str, str]:

@@ -37,8 +37,8 @@ class ObservationMean(Metric):
         )
 
     def compute(self) -> Tensor:
-        """The mean over all observations since the last ``reset``."""
-        return (getattr(self, self._total_name) / getattr(self, self._count_name)).float()
+        """The metric over all observations since the last ``reset``."""
+        return self.formula.finish(getattr(self, self._total_name) / getattr(self, self._count_name)).float()
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Draw one value or a series, by default the present value. Returns the figure and its axes."""
@@ -57,6 +57,13 @@ class ObservationMean(Metric):
         return super()._apply(
             lambda state: state.to(device, widest if state.is_floating_point() else None), exclude_state
         )
+
+
+class RobustActionError(ObservationMean):
+    """TODO"""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__("robust_action_error", formulas.ROBUST_ERROR, **kwargs)
 
 
 class EnergyScore(ObservationMean):

@@ -78,6 +78,7 @@ class Chunks:
             "action": column("actions")[wanted.minimum(last)],
             "action_is_pad": wanted > last,
             "episode_index": torch.tensor([shown.episode for shown in demonstrations]).repeat_interleave(lengths),
+            "frame_index": torch.cat([torch.arange(length) for length in lengths.tolist()]),
         }
         if true_state:
             self._columns["observation.environment_state"] = column("true_states")
@@ -106,7 +107,7 @@ class TabletopData(LightningDataModule):
     - ``task``: ``B`` instructions.
     - ``action``: ``(B, chunk, 2)``, the pusher's velocities, from -1 to 1.
     - ``action_is_pad``: ``(B, chunk)``, True past the episode's end.
-    - ``episode_index``: ``(B,)``.
+    - ``episode_index`` and ``frame_index``: ``(B,)``.
 
     Args:
         demonstrations: episodes to train on.

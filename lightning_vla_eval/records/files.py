@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.records.details import HeldOutDetail
 from lightning_vla_eval.records.lines import append_lines, read_lines
 from lightning_vla_eval.records.runs import Branch, new_id
 from lightning_vla_eval.records.types import Episode, Evaluation, HeldOutScores, Outcome, comparable
@@ -24,6 +25,7 @@ _EPISODE_FIELDS = tuple(entry.name for entry in fields(Episode))
 _WHICH = ("run", "name", "step", "training_seed")
 #: What each of an evaluation's lines repeats. The rest stands once, under ``details``.
 _SHARED_FIELDS = (*_WHICH, "protocol", "versions")
+_RESULTS = ("episodes", "scores", "by_loader")
 _SHARED_TYPES = {"run": str, "name": str | None, "step": int, "training_seed": int | None, "protocol": dict}
 _EPISODE_TYPES = dict.fromkeys(("suite", "condition", "axis", "task", "instruction", "outcome"), str) | {"episode": int}
 _Record = TypeVar("_Record", Evaluation, HeldOutScores)
@@ -72,7 +74,10 @@ def read_scores(path: str | os.PathLike[str], *, replaced: bool = False) -> list
                 scores = {key: math.nan if score is None else float(score) for key, score in line["scores"].items()}
                 which = line["run"], line["name"], int(line["step"]), line["training_seed"]
                 hash(which)
-                found.append(HeldOutScores(*which, scores, line.get("protocol", {}), **_parsed_details(line)))
+                parts = {
+                    key: HeldOutDetail.parsed(each, file.parent) for key, each in line.get("by_loader", {}).items()
+                }
+                found.append(HeldOutScores(*which, scores, line.get("protocol", {}), parts, **_parsed_details(line)))
             except (ValueError, TypeError, AttributeError) as error:
                 raise InputError(f"{file} holds a line that is not a record of held-out scores: {error!r}") from None
     return sorted(_in_order(found, replaced), key=attrgetter("step"))
@@ -95,12 +100,14 @@ class RecordWriter:
     def add(self, record: Evaluation | HeldOutScores) -> None:
         """Store a record. After an ``OSError`` the earlier records are intact, and the call may be repeated."""
         shared = {name: value for name, value in vars(record).items() if name in _SHARED_FIELDS}
-        details = {name: value for name, value in vars(record).items() if name not in (*shared, "episodes", "scores")}
+        details = {name: value for name, value in vars(record).items() if name not in (*shared, *_RESULTS)}
         version, details["branch"] = {"format_version": FORMAT_VERSION}, asdict(record.branch)
         if isinstance(record, HeldOutScores):
             # JSON has no NaN.
             scores = {key: float(score) if math.isfinite(score) else None for key, score in record.scores.items()}
-            append_lines(self.folder / SCORES_FILE, [version | shared | {"scores": scores, "details": details}])
+            parts = {name: each.stored(self.folder, record.step) for name, each in record.by_loader.items()}
+            line = version | shared | {"scores": scores, "details": details, "by_loader": parts}
+            append_lines(self.folder / SCORES_FILE, [line])
         elif record.episodes:
             shared |= {"total": len(record.episodes), "evaluation": new_id()}
             first, *rest = (version | vars(episode) | shared for episode in record.episodes)

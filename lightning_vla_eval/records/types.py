@@ -7,6 +7,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any, Literal
 
+from lightning_vla_eval.records.details import HeldOutDetail
 from lightning_vla_eval.records.runs import Branch
 
 Outcome = Literal["success", "timeout", "failure", "error", "solved_at_reset"]
@@ -139,6 +140,7 @@ class HeldOutScores(Record):
         run, name, step, training_seed: as in :class:`Record`.
         scores: by logged key, less the callback's name, such as ``"val/energy_score"``. NaN marks a diverged policy.
         protocol: the pass's settings, with the ``action_scale`` of each loader. Empty in format 1.
+        by_loader: each loader's details, under its name, which is ``""`` for a single one.
 
     Example:
         >>> HeldOutScores("a1b2", None, step=500, training_seed=None, scores={"val/energy_score": 0.1}).seed
@@ -147,6 +149,7 @@ class HeldOutScores(Record):
 
     scores: dict[str, float]
     protocol: dict[str, Any] = field(default_factory=dict, compare=False)
+    by_loader: dict[str, HeldOutDetail] = field(default_factory=dict, compare=False, repr=False)
 
 
 def as_stored(settings: Any) -> Any:

@@ -14,6 +14,10 @@ from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.findings import findings
 from lightning_vla_eval.report.loading import Contents, Source, read_sources
 
+SINGLE_SEED = (
+    "Single seed: the intervals cover new scenes for these weights only. Another training seed may differ by more, so "
+    "train three or more before you publish."
+)
 #: The settings that decide which scenes are played.
 _SCENES = ("suite", "split", "seed")
 
@@ -123,10 +127,7 @@ def _differences(source: Source, baseline: Source) -> dict[str, str]:
 def _cautions(report: Report) -> list[str]:
     source, notes = report.source, []
     if len(report.seeds) == 1:
-        notes.append(
-            "Single seed: the intervals cover new scenes for these weights only. Another training seed may differ by "
-            "more, so train three or more before you publish."
-        )
+        notes.append(SINGLE_SEED)
     if len(set(source.steps.values())) > 1:
         notes.append("Each seed stands at a step of its own: its selected checkpoint's, or its latest.")
     if source.protocol and source.protocol.get("split") != "test":
@@ -138,9 +139,11 @@ def _cautions(report: Report) -> list[str]:
         notes.append(f"The simulator broke in {errors} episodes. They count in no rate and no gap.")
     if source.refusal:
         notes.append(f"This model has no table. {source.refusal}")
-    elif not source.results:
-        notes.append("There are no rollouts here, so nothing says which held-out metric to trust.")
-    elif report.curves and not any(curves.agreements for curves in report.curves):
+    elif not source.results and not any(curves.ranking for curves in report.curves):
+        notes.append("There are no rollouts here, and no robust action error to rank by. `select` computes it.")
+    elif (
+        source.results and any(len(c.steps) > 1 for c in report.curves) and not any(c.agreements for c in report.curves)
+    ):
         notes.append(f"Ranking the held-out metrics needs {LEAST_CHECKPOINTS} steps that have rollouts too.")
     notes += [f"({curves.label}) {curves.contraction}" for curves in report.curves if curves.contraction]
     return notes

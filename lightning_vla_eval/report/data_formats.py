@@ -15,13 +15,16 @@ from lightning_vla_eval.records.files import FORMAT_VERSION
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_cell
 from lightning_vla_eval.report.loading import Source
+from lightning_vla_eval.report.trials import TrialReport, trial_report, verdict
 
+_OF_A_DETAIL = ("by_dimension", "by_step", "by_phase", "first_frames", "moving", "start_rate")
 _IDENTITY = ("condition", "axis", "seed")
 
 
 def as_json(*reports: Report) -> str:
     """One model's report as a JSON document, or several under ``models``, with null for what is unknown."""
     content = _document(reports[0]) if len(reports) == 1 else {"models": list(map(_document, reports))}
+    content |= {"trials": _trials(found)} if (found := trial_report(reports)) else {}
     return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n"
 
 
@@ -116,4 +119,37 @@ def _curves(curves: Curves) -> dict[str, Any]:
         "success": [curves.success[step].rate if step in curves.success else None for step in curves.steps],
         "agreement": {name: asdict(found) | {"pick": played[found.pick]} for name, found in curves.agreements.items()},
         "contraction": curves.contraction,
+        "ranking": curves.ranking and [_without(asdict(each), "index") for each in curves.ranking.standings],
+        "errors": [{name: getattr(detail, name) for name in _OF_A_DETAIL} for detail in curves.details],
+    }
+
+
+def _without(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != name}
+
+
+def _trials(report: TrialReport) -> dict[str, Any]:
+    trials = report.trials
+    return {
+        "verdict": verdict(trials),
+        "checkpoints": [{"checkpoint": name} | _without(_counts(row), "seed") for name, row in trials.totals.items()],
+        "differences": [
+            {"checkpoint": one, "against": other, "settled": each.difference.is_settled}
+            | asdict(each.difference)
+            | _without(vars(each), "difference")
+            for (one, other), each in trials.pairings.items()
+        ],
+        "tracking": [
+            {
+                "label": each.curves.label,
+                "steps": each.steps,
+                "settled_pairs": each.settled,
+                "agreement": {
+                    name: asdict(found) | {"pick": [*each.steps][found.pick], "pairs_in_order": each.in_order[name]}
+                    for name, found in each.agreements.items()
+                },
+            }
+            for each in report.trackings
+        ],
+        "notes": report.notes,
     }

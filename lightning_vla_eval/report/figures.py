@@ -1,4 +1,4 @@
-"""Figures of success by condition, of a run's held-out curves, and of sampled chunks.
+"""Figures of success by condition, and of a run's held-out curves.
 
 They bypass pyplot, so they touch no global state.
 """
@@ -24,15 +24,15 @@ from lightning_vla_eval.report.tables import METRIC_NAMES
 _WIDTH = 5.0
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#999999", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
-_MAX_DIMENSIONS = 8
 #: Each metric's colour, marker and marker size. The sizes differ so that picks of the same step all show.
 _STYLES = {
+    "robust_action_error": ("black", "*", 19),
     "energy_score": (COLOURS[1], "o", 15),
     "velocity_loss": (COLOURS[3], "s", 10),
     "action_mse": (COLOURS[6], "D", 5.5),
     "reverse_kl": (COLOURS[4], "^", 13),
 }
-_MAIN_METRICS = ("energy_score", "velocity_loss", "action_mse")
+_MAIN_METRICS = ("robust_action_error", "energy_score", "velocity_loss", "action_mse")
 _WARM_UP = 0.1
 _SMOOTHING = 0.04
 _Row = ConditionSummary | ComparedCondition
@@ -53,7 +53,7 @@ def success_bars(rows: Sequence[Sequence[SuccessCounts]], title: str = "") -> Fi
     plot.plot(rate.ravel(), places.ravel(), "o", color="black", markersize=2.5)
     plot.axvline(rate[0].mean(), color="black", linestyle=":", linewidth=1)
     plot.set(xlim=(0, 1.02), xlabel="success rate, with 95% Wilson intervals")
-    plot.set_title(_plain(title), loc="left")
+    plot.set_title(plain(title), loc="left")
     return figure
 
 
@@ -67,7 +67,7 @@ def gaps_figure(rows: Sequence[_Row], label: str) -> Figure:
     plot.hlines(places, low, high, color=colours, linewidth=5, alpha=0.75)
     plot.plot(seeds, places, "|", color="black", markersize=10, markeredgewidth=0.8)
     plot.plot(gap, places, "o", color="black", markersize=4.5)
-    plot.set_xlabel(_plain(textwrap.fill(label, 40, max_lines=1)))
+    plot.set_xlabel(plain(textwrap.fill(label, 40, max_lines=1)))
     return figure
 
 
@@ -98,36 +98,6 @@ def success_figure(curves: Curves) -> Figure:
         if found := curves.agreements.get(metric):
             _mark(plot, metric, steps[found.pick], rate[found.pick])
     _add_legend(figure, plot)
-    return figure
-
-
-def sampled_chunks(samples: np.ndarray, target: np.ndarray) -> Figure:
-    """Sampled chunks over the demonstrated ones, with a column for each observation and a row for each dimension.
-
-    Args:
-        samples: ``(N, S, H, A)``. The first 8 of the ``A`` dimensions are drawn.
-        target: the demonstrated chunks, ``(N, H, A)``. NaN leaves a gap.
-    """
-    count, draws, steps, size = samples.shape
-    shown = min(size, _MAX_DIMENSIONS)
-    height = 1.0 + 1.3 * shown
-    figure = Figure(figsize=(7.5, height), dpi=100)
-    figure.subplots_adjust(left=0.1, right=0.98, top=1 - 0.45 / height, bottom=0.55 / height, wspace=0.08, hspace=0.15)
-    # One plot for each dimension, with the observations side by side in it: axes are what takes time to draw.
-    places = np.arange(count)[:, None] * (steps + 1) + np.arange(steps + 1)
-    gap = ((0, 0), (0, 0), (0, 1), (0, 0))
-    lines = np.pad(np.concatenate([samples, target[:, None]], axis=1), gap, constant_values=np.nan)
-    for dimension, plot in enumerate(figure.subplots(shown, squeeze=False)[:, 0]):
-        series = lines[..., dimension].transpose(1, 0, 2).reshape(draws + 1, -1)
-        drawn = plot.plot(places.ravel(), series[:-1].T, ".-", color=COLOURS[1], alpha=0.45, linewidth=1, markersize=2)
-        drawn += plot.plot(places.ravel(), series[-1], ".-", color="black", linewidth=1.8, markersize=4)
-        plot.vlines(places[:-1, -1], 0, 1, transform=plot.get_xaxis_transform(), color="lightgrey")
-        plot.set(xticks=[], xlim=(-1, places.max()), ylabel=f"action {dimension}")
-        plot.yaxis.set_major_locator(MaxNLocator(3))
-    plot.set_xticks(places[:, :-1].mean(axis=1), [f"example {index + 1}" for index in range(count)])
-    plot.tick_params(axis="x", length=0)
-    plot.set_xlabel(f"the {steps} steps of each chunk")
-    figure.legend([drawn[0], drawn[-1]], ["sampled", "demonstrated"], loc="upper center", ncols=2, frameon=False)
     return figure
 
 
@@ -168,10 +138,10 @@ def _by_condition(rows: Sequence[_Row | SuccessCounts], width: float = _WIDTH) -
 
 def _short(name: str, most: int) -> str:
     half = (most - 1) // 2
-    return _plain(name if len(name) <= most else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[-half:]}")
+    return plain(name if len(name) <= most else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[-half:]}")
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Escape a name, so that matplotlib does not read it as mathematics."""
     return printable(text).replace("$", r"\$")
 
@@ -220,4 +190,4 @@ def _mark(plot: Axes, metric: str, step: int, value: float) -> None:
 
 def _add_legend(figure: Figure, plot: Axes) -> None:
     if plot.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1.2, handletextpad=0.4)
+        figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1.2, handletextpad=0.4)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Seed, SuccessCounts, listed
+from lightning_vla_eval.analysis.success import UNKNOWN_SEED, SuccessCounts, listed
 from lightning_vla_eval.records import AXES, REFERENCE
 
 
-def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> dict[str, list[SuccessCounts]]:
-    """The counts in a JSON file, by model. ``seed`` stands in for the training seed, which LeRobot does not record."""
+def read_json_counts(path: Path, warn: Callable[[str], object]) -> dict[str, list[SuccessCounts]]:
+    """The counts in a JSON file, by model."""
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -20,12 +20,12 @@ def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> d
     keys = set(document) if isinstance(document, dict) else set()
     try:
         if keys & {"per_task", "per_episode"}:
-            return {"": _from_lerobot(document, seed, warn)}
+            return {"": _from_lerobot(document, warn)}
         if keys >= {"format_version", "models"}:
             return {each["model"]: _from_report(each) for each in document["models"] if each["conditions"]}
         if keys >= {"format_version", "conditions"}:
             return {"": _from_report(document)}
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"this looks like LeRobot's or a report's JSON, but a field is amiss: {error!r}.") from None
     raise InputError(
         "this JSON is neither LeRobot's eval_info.json, with per_task or per_episode, nor a report's. "
@@ -33,20 +33,23 @@ def read_json_counts(path: Path, seed: Seed, warn: Callable[[str], object]) -> d
     )
 
 
-def _from_lerobot(document: dict[str, Any], seed: Seed, warn: Callable[[str], object]) -> list[SuccessCounts]:
-    if "per_task" in document:
-        groups: dict[str, list[bool]] = defaultdict(list)
-        for task in document["per_task"]:
-            groups[task["task_group"]] += task["metrics"]["successes"]
-    else:
-        groups = {"": [episode["success"] for episode in document["per_episode"]]}
-    outcomes = [outcome for group in groups.values() for outcome in group]
-    if not outcomes or not set(outcomes) <= {False, True}:
+def _from_lerobot(document: dict[str, Any], warn: Callable[[str], object]) -> list[SuccessCounts]:
+    outcomes: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    groups: dict[str, list[bool]] = defaultdict(list)
+    for task in document.get("per_task", ()):
+        outcomes[f"{task['task_group']} {task.get('task_id')}", ""] += task["metrics"]["successes"]
+        groups[task["task_group"]] += task["metrics"]["successes"]
+    for episode in () if "per_task" in document else document["per_episode"]:
+        # Episodes with the same seed start alike.
+        outcomes["", "" if episode.get("seed") is None else str(episode["seed"])].append(episode["success"])
+    ends = [end for each in outcomes.values() for end in each]
+    if not ends or not set(ends) <= {False, True}:
         raise InputError("LeRobot's results must say of each episode whether it succeeded, as true or false.")
     if (tasks := len(document.get("per_task", ()))) > 1:
         shares = listed(f"{name} {sum(group)}/{len(group)}" for name, group in groups.items())
         warn(f"LeRobot's {tasks} tasks are summed: {shares}.")
-    return [SuccessCounts(REFERENCE, AXES[0], seed, int(sum(outcomes)), len(outcomes))]
+    by_start = {key: (int(sum(each)), len(each)) for key, each in outcomes.items()}
+    return [SuccessCounts(REFERENCE, AXES[0], UNKNOWN_SEED, int(sum(ends)), len(ends), by_start=by_start)]
 
 
 def _from_report(document: dict[str, Any]) -> list[SuccessCounts]:

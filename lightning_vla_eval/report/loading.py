@@ -6,14 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import Results, Seed, SuccessCounts, by_condition, count_successes, listed
+from lightning_vla_eval.analysis.success import (
+    UNKNOWN_SEED,
+    Results,
+    Seed,
+    SuccessCounts,
+    by_condition,
+    count_successes,
+    listed,
+    name_key,
+)
 from lightning_vla_eval.records import AXES, REFERENCE, read_records, read_scores
 from lightning_vla_eval.records.files import EPISODES_FILE, SCORES_FILE, WATCH_FILE
 from lightning_vla_eval.report.choice import Choice, Runs, Stored, choose, narrow
-from lightning_vla_eval.report.counts import read_counts
 from lightning_vla_eval.report.format_1 import migrated
 from lightning_vla_eval.report.models import Model, find_models, pick_model
-from lightning_vla_eval.report.sheet import name_key
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Source:
     def protocol(self) -> dict[str, Any] | None:
         """The protocol of the chosen evaluations, or None for a table of counts."""
         return self.chosen[0].protocol if self.chosen else None
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether its results come from a table of counts or trials."""
+        return bool(self.results) and not self.chosen
 
     @property
     def steps(self) -> dict[Seed, int]:
@@ -106,6 +118,8 @@ def _read(path: Path) -> Contents:
     notes: list[str] = []
     if path.is_dir() or path.suffix.lower() == ".jsonl":
         return Contents(path, {}, [(file, _read_file(file, notes)) for file in record_files(path)], notes)
+    from lightning_vla_eval.report.counts import read_counts  # pandas takes a third of a second to load
+
     return Contents(path, read_counts(path, notes.append), [], notes)
 
 
@@ -145,12 +159,11 @@ def _joined(contents: Sequence[Contents], notes: list[str]) -> Runs:
 
 def _sources(contents: Sequence[Contents], choice: Choice, reference: str) -> list[Source]:
     label, notes = listed((each.path for each in contents), most=4), [note for each in contents for note in each.notes]
-    counts: dict[str, list[SuccessCounts]] = {}
-    for name, rows in (pair for each in contents for pair in each.counts.items()):
-        counts.setdefault(name, []).extend(rows)
+    counts, recorded = _counts_by_model(contents), [each for each in contents if each.files]
+    if counts and recorded:  # they are never pooled, and the options choose among the records
+        counted = [each for each in contents if each.counts]
+        return [*_sources(recorded, choice, reference), *_sources(counted, Choice(), reference)]
     runs = _joined(contents, notes)
-    if counts and any(each.files for each in contents):
-        raise InputError("Counts and episode records are never pooled. Compare them with --against.")
     if counts and replace(choice, model=None, ignore=()) != Choice():
         raise InputError(f"{label} is a table of counts, which has no step, split, name or run to choose.")
     if not (counts or runs.records):
@@ -163,6 +176,18 @@ def _sources(contents: Sequence[Contents], choice: Choice, reference: str) -> li
         # What was left out is often why the rest does not fit.
         raise InputError(" ".join([str(sources[0].refusal), *sources[0].notes[:3]]))
     return sources
+
+
+def _counts_by_model(contents: Sequence[Contents]) -> dict[str, list[SuccessCounts]]:
+    """Files may each hold a part of one model's table. Those that name no model and overlap hold one each."""
+    unnamed = {each.path: each.counts[""] for each in contents if "" in each.counts}
+    cells = [(row.condition, row.seed) for rows in unnamed.values() for row in rows]
+    are_apart = len({*cells}) < len(cells) and all(seed == UNKNOWN_SEED for _, seed in cells)
+    counts: dict[str, list[SuccessCounts]] = {}
+    for each in contents:
+        for name, rows in each.counts.items():
+            counts.setdefault(name or str(each.path) * are_apart, []).extend(rows)
+    return counts
 
 
 def _source(

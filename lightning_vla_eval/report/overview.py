@@ -1,14 +1,34 @@
-"""The table that lists a report's models, where it has several."""
+"""What stands above the models in a report: the trials' verdict, and the list of models."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lightning_vla_eval.analysis.success import listed, sorted_seeds
 from lightning_vla_eval.records import REFERENCE
-from lightning_vla_eval.report.content import Report
+from lightning_vla_eval.report.content import SINGLE_SEED, Report
 from lightning_vla_eval.report.tables import Table
+from lightning_vla_eval.report.trials import trial_report, trial_tables
 
 
-def overview(reports: Sequence[Report]) -> list[Table]:
+class Overview(NamedTuple):
+    """The tables and notes at the top of a report, and the models that get a section below them."""
+
+    tables: list[Table]
+    notes: list[str]
+    sections: list[Report]
+
+
+def overview(reports: Sequence[Report]) -> Overview:
+    """A checkpoint that was tried under one condition needs no section, as the trials' table says it all."""
+    if (found := trial_report(reports)) is None:
+        return Overview(_models(reports), [], [*reports])
+    brief = [each for each in reports if each.source.is_counted and len(each.conditions) == 1 and not each.baseline]
+    sections = [each for each in reports if not any(each is other for other in brief)]
+    notes = dict.fromkeys(note for each in brief for note in each.notes if note != SINGLE_SEED)
+    return Overview([*trial_tables(found), *_models(sections)], [*found.notes, *notes], sections)
+
+
+def _models(reports: Sequence[Report]) -> list[Table]:
     """A table with a row for each model, or none for a single model."""
     rows, references = [], [report.conditions[0].condition for report in reports if report.conditions]
     reference = REFERENCE if REFERENCE in references else next(iter(references), REFERENCE)

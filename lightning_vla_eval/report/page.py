@@ -13,12 +13,14 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from lightning_vla_eval.analysis.curves import Curves
+from lightning_vla_eval.report.action_figures import episodes_figure, error_figure
 from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import printable
 from lightning_vla_eval.report.figures import gaps_figure, metrics_figure, success_bars, success_figure, warm_up_end
+from lightning_vla_eval.report.held_out_tables import held_out_tables, shown_detail
 from lightning_vla_eval.report.overview import overview
-from lightning_vla_eval.report.tables import agreement_table, heading, result_tables
+from lightning_vla_eval.report.tables import heading, result_tables
 
 _MOST_CONDITIONS_DRAWN, _MOST_CURVES_DRAWN = 80, 12
 _MOST_CLIP_BYTES = 20_000_000
@@ -42,8 +44,9 @@ def as_html(*reports: Report) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,  # not a macro's markup
     )
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    sections = [_section(report, _MOST_CLIP_BYTES // len(reports)) for report in reports]
-    return template.render(overview=overview(reports), sections=sections)
+    top = overview(reports)
+    sections = [_section(report, _MOST_CLIP_BYTES // len(top.sections)) for report in top.sections]
+    return template.render(title=heading(reports[0])[0], overview=top, sections=sections)
 
 
 def _section(report: Report, clip_bytes: int) -> dict[str, Any]:
@@ -59,8 +62,9 @@ def _section(report: Report, clip_bytes: int) -> dict[str, Any]:
     curves = [
         (
             each.label,
-            agreement_table(each) if each.agreements else None,
-            list(_curve_pictures(each)) if index < _MOST_CURVES_DRAWN else [],
+            held_out_tables(each),
+            list(_curve_pictures(each)) if index < _MOST_CURVES_DRAWN and len(each.steps) > 1 else [],
+            list(_action_pictures(each)) if index < _MOST_CURVES_DRAWN else [],
         )
         for index, each in enumerate(report.curves)
     ]
@@ -92,6 +96,15 @@ def _curve_pictures(curves: Curves) -> Iterator[_Picture]:
     if "reverse_kl" in curves.scores:
         caption = "Reverse KL beside action MSE. Its lowest point moves with its bandwidth."
         yield _drawn(metrics_figure(curves, ("action_mse", "reverse_kl")), caption)
+
+
+def _action_pictures(curves: Curves) -> Iterator[_Picture]:
+    step, detail = shown_detail(curves)
+    if detail.by_dimension:
+        yield _drawn(error_figure(detail), f"Where the error lies at step {step}, in the scores' scale.")
+    if traces := detail.read_traces():
+        caption = f"Step {step} along whole held-out episodes. Each chunk starts from the demonstration's observation."
+        yield _drawn(episodes_figure(traces), caption)
 
 
 def _drawn(figure: Figure, caption: str) -> _Picture:

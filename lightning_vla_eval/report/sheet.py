@@ -1,148 +1,166 @@
-"""Finds the header and the rows of a table of counts, however a person or a spreadsheet saved it."""
+"""Finds the table in a CSV file or a workbook, however a person or a spreadsheet saved it."""
 
-import csv
 import io
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
+import pandas as pd
 from charset_normalizer import from_bytes
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.success import listed
+from lightning_vla_eval.analysis.success import listed, name_key
 
-MOST_BYTES, MOST_ROWS = 2_000_000, 10_000
+MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 2_000_000, 10_000, 200
 MODEL_COLUMNS = ("model", "policy", "method", "checkpoint")
 #: The columns that may give a row's successes, the surest first.
 SUCCESS_COLUMNS = ("successes", "success", "success_percent", "success_rate", "rate")
 #: Each column that is read, with a pattern of its other headings.
-_COLUMNS = {
+_COLUMNS = {name: f"{name}_(name|id)" for name in (*MODEL_COLUMNS, "task")} | {
+    "checkpoint": "(checkpoint|ckpt)(_(name|id|path|file|step))?",
     "condition": "conditions",
     "axis": "axes",
     "seed": "training_seed",
-    "task": "task_(name|id)",
+    "step": "(global|train|training)_steps?",
     "episodes": "trials|rollouts|attempts|(n|num)_(episodes|trials|rollouts)",
+    "trial": r"(trial|episode|attempt|rollout)(_?(#|no\.?|number|id|index|ix))?",
+    "start": r"(start|starting|init|initial|object|cube|block)_(pos|position|pose|state|id|location|condition|config)"
+    r"|position|scene(_id)?|layout|placement|location|(env|scene|eval|episode)_seed",
     "successes": "(n|num)_success(es)?|success_count",
-    "success": "succeeded",
+    "success": r"(is_|task_)?(success|succeeded|successful|passed)\??(_?\((1/0|0/1|y/n|yes/no|true/false)\))?",
+    "outcome": "result",
     "success_percent": r"(success(_rate)?|sr|rate)_?[(\[]?(%|pct|percent)[)\]]?|(%_?|pc_|pct_|percent_)success",
     "success_rate": "sr",
     "rate": "rates",
-} | {name: f"{name}_name" for name in MODEL_COLUMNS}
-_NEEDED = {
-    "condition": ("condition", "task", *MODEL_COLUMNS),
-    "successes": SUCCESS_COLUMNS,
-    "episodes": ("episodes",),
 }
 _SEPARATORS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
+#: A workbook is compressed, and its markup takes many times the room of its cells.
+_MOST_UNPACKED_BYTES = 20 * MOST_BYTES
+
+Warn = Callable[[str], object]
 
 
-@dataclass
-class Row:
-    """A row of a sheet: its line in the file, and its cells by heading. A column that it lacks reads as blank."""
+def read_tables(path: Path) -> dict[str, pd.DataFrame]:
+    """The table of each worksheet that has a header, by its name, or a text file's under ``""``.
 
-    line: int
-    cells: dict[str, str]
-
-    def __getitem__(self, column: str) -> str:
-        return self.cells.get(column, "")
-
-    def __str__(self) -> str:
-        return listed(cell[:60] for cell in self.cells.values() if cell)
-
-    def refusal(self, cause: str) -> InputError:
-        """The error to raise for a fault in this row."""
-        return InputError(f"in line {self.line}, {cause}")
-
-
-def read_sheet(path: Path, warn: Callable[[str], object]) -> list[Row]:
-    """The rows below the header that hold numbers. ``warn`` is told of each remark among them."""
-    text = _text(path)
-    separator, header_line, headings = _header(text)
-    known = _COLUMNS.keys() & set(headings)
-    rows: list[Row] = []
-    labels: dict[str, str] = {}
-    for line, cells in _lines(text, separator):
-        if line <= header_line or not "".join(cells).strip("-:= "):
-            continue
-        if known <= set(_headings(cells)):
-            headings = _headings(cells)  # joined files may order their columns differently
-            continue
-        # Numbered, so that cells under no heading, or under the same one, are all kept.
-        names = [*headings, *[""] * (len(cells) - len(headings))]
-        names = [name if name and name not in names[:at] else f"column {at + 1}" for at, name in enumerate(names)]
-        row = Row(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
-        if _is_remark(row):
-            warn(f"line {line} is left out as a remark: {row}")
-            # It may be the top of merged cells, such as a model's heading or a condition that was not run.
-            labels |= {name: row[name] for name in _NEEDED["condition"] if row[name] and not row[name].startswith("#")}
-        elif any(cells[len(headings) :]):
-            raise row.refusal(f"there are more cells than headings: {row}. Quote a cell with a separator.")
-        elif len(rows) == MOST_ROWS:
-            raise InputError(f"a table may have at most {MOST_ROWS:,} rows.")
-        else:
-            row.cells |= {name: label for name, label in labels.items() if not row[name]}
-            rows.append(row)
-            labels = {}
-    return rows
-
-
-def name_key(name: str) -> str:
-    """A name in a normal form: ``In Distribution`` is ``in_distribution``, but ``x-1`` is not ``x_1``."""
-    return re.sub(r"[\s_]+|-(?=[^\W\d])", "_", unicodedata.normalize("NFKC", name).strip().casefold())
-
-
-def _text(path: Path) -> str:
+    Cells are text, and ``""`` where empty. A row's label says where it stands, such as ``"line 5"``.
+    """
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"over {MOST_BYTES:,} bytes is too large for a table of counts. Records end in .jsonl.")
+    grids = _read_workbook(path) if path.suffix.lower() in (".xlsx", ".xlsm") else {"": _read_text(path)}
+    tables = {name: _table(grid, f" of {name}" * (len(grids) > 1)) for name, grid in grids.items() if _header(grid)[0]}
+    if not tables:
+        raise InputError("expected a header with columns such as checkpoint and success, or successes and episodes.")
+    if sum(map(len, tables.values())) > MOST_ROWS:
+        raise InputError(f"a table may have at most {MOST_ROWS:,} rows.")
+    return tables
+
+
+def refusal(row: pd.Series, cause: str) -> InputError:
+    """The error to raise for a fault in this row."""
+    return InputError(f"in {row.name}, {cause}")
+
+
+def without(table: pd.DataFrame, rows: pd.Series, kind: str, warn: Warn) -> pd.DataFrame:
+    """Leave out the rows that are marked True, and say so."""
+    if rows.sum() > 5:
+        warn(f"{rows.sum()} rows are left out, each as {kind}: {listed(table.index[rows], 6)}.")
+    else:
+        for place, row in table[rows].iterrows():
+            warn(f"{place} is left out as {kind}: {_quoted(row)}")
+    return table[~rows]
+
+
+def _quoted(row: pd.Series) -> str:
+    return listed(cell[:60] for cell in row if cell)
+
+
+def _read_workbook(path: Path) -> dict[str, pd.DataFrame]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED_BYTES:
+                raise InputError("this workbook is too large. Save the table alone as CSV.")
+        return pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl", nrows=2**16)
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise InputError(f"this is no whole Excel workbook ({error}). Save the table as xlsx or as CSV.") from None
+
+
+def _read_text(path: Path) -> pd.DataFrame:
+    """A text file's cells, under the separator that shows the most known headings."""
     text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     if text is None or "\0" in str(text):
-        raise InputError("this is not a text file. Save the table as CSV UTF-8.")
-    return str(text)
+        raise InputError("this is not a text file. Save the table as CSV UTF-8, or as xlsx.")
+    lines = [*filter(None, io.StringIO(str(text), newline=None))] or ["\n"]
+    if len(lines) > 10 * MOST_ROWS:
+        raise InputError(f"a table may have at most {MOST_ROWS:,} rows.")
+
+    def split(separator: str, rows: int | None = None) -> pd.DataFrame:
+        width = min(max(line.count(separator) for line in lines[:rows]) + 1, MOST_COLUMNS)
+        # Only the Python engine tells a missing cell from an empty one.
+        options = {"engine": "python", "dtype": object, "na_filter": False, "skip_blank_lines": False}
+        return pd.read_csv(
+            io.StringIO("".join(lines)), sep=separator, names=range(width), nrows=rows, skipinitialspace=True, **options
+        )
+
+    known = dict.fromkeys(_SEPARATORS, 0)
+    for separator in _SEPARATORS:
+        with suppress(pd.errors.ParserError, pd.errors.EmptyDataError):
+            known[separator] = _header(split(separator, _LINES_ABOVE_HEADER + 1))[0]
+    return split(max(known, key=known.__getitem__))
 
 
-def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        yield reader.line_num, [_clean(cell) for cell in cells]
+def _header(grid: pd.DataFrame) -> tuple[int, int, int]:
+    """Of the line with the most known headings, since a title may name a few: their number, its width, its place."""
+    found = [
+        (len(_COLUMNS.keys() & set(_headings(cells))), sum(map(bool, cells)), place)
+        for place, cells in enumerate(grid[: _LINES_ABOVE_HEADER + 1].fillna("").to_numpy())
+    ]
+    return max(found, key=lambda each: each[:2], default=(0, 0, 0))
 
 
-def _clean(cell: str) -> str:
-    # A leading apostrophe is how a spreadsheet marks text, and asterisks are Markdown's bold.
-    cell = " ".join(re.sub("[\u200b\ufeff]", "", cell).split())
-    return re.sub(r"^\*\*(.+)\*\*$", r"\1", re.sub(r"^'(?=[=+\-@\d])", "", cell))
-
-
-def _headings(cells: Sequence[str]) -> list[str]:
+def _headings(cells: Iterable[str]) -> list[str]:
     """The cells as names of columns. Another heading stands for a column only where its own name is absent."""
-    keys = [name_key(cell.strip("#*: ")) for cell in cells]
+    keys = [name_key(cell.strip("#*: \ufeff")) for cell in cells]
     for name, others in _COLUMNS.items():
         if name not in keys and (other := next((key for key in keys if re.fullmatch(others, key)), None)):
             keys[keys.index(other)] = name
     return keys
 
 
-def _header(text: str) -> tuple[str, int, list[str]]:
-    """The separator, line and headings that show the most columns, since a title may name a few too."""
-    candidates = [
-        (separator, line, _headings(cells))
-        for separator in _SEPARATORS
-        for line, cells in islice(_lines(text, separator), _LINES_ABOVE_HEADER + 1)
-    ]
-    separator, line, headings = max(
-        candidates, key=lambda found: len(_COLUMNS.keys() & set(found[2])), default=(",", 0, [])
-    )
-    if missing := [name for name, any_of in _NEEDED.items() if not set(any_of) & set(headings)]:
-        raise InputError(f"expected a header with the columns {listed(_NEEDED)}, but found no {listed(missing)}.")
+def _table(grid: pd.DataFrame, where: str) -> pd.DataFrame:
+    """The rows below the header. Joined files may repeat it, and order their columns differently."""
+    if grid.shape[1] > MOST_COLUMNS or not isinstance(grid.index, pd.RangeIndex):
+        raise InputError(f"a table may have at most {MOST_COLUMNS} columns.")
+    grid = grid.set_axis([f"line {place + 1}{where}" for place in range(len(grid))])[_header(grid)[2] :]
+    width, grid = grid.iloc[0].count(), grid.fillna("").map(_clean)
+    for _, row in grid[(grid.iloc[:, width:] != "").any(axis=1)].iterrows():
+        if any(map(str.isdecimal, row)) and not row.iloc[0].startswith("#"):  # or else it is a remark
+            raise refusal(row, f"there are more cells than headings: {_quoted(row)}. Quote a cell with a separator.")
+    grid = grid[[bool("".join(cells).strip("-:= ")) for cells in grid.to_numpy()]]
+    rows = grid.to_numpy()
+    known = _COLUMNS.keys() & set(_headings(rows[0]))
+    starts = [place for place, cells in enumerate(rows) if not any(map(str.isdecimal, cells)) or not place]
+    starts = [place for place in starts if known <= set(_headings(rows[place]))]
+    return pd.concat([_block(grid[start:end]) for start, end in pairwise([*starts, len(grid)])]).fillna("")
+
+
+def _block(grid: pd.DataFrame) -> pd.DataFrame:
+    headings = _headings(header := grid.iloc[0])
     if twice := [name for name in _COLUMNS if headings.count(name) > 1]:
-        raise InputError(f"line {line} has two columns named {twice[0]}. Remove or rename one.")
-    return separator, line, headings
+        raise InputError(f"{header.name} has two columns named {twice[0]}. Remove or rename one.")
+    # Numbered, so that cells under no heading, or under the same one, are all kept.
+    names = [
+        (name if name in _COLUMNS else cell) if name and name not in headings[:at] else f"column {at + 1}"
+        for at, (name, cell) in enumerate(zip(headings, header, strict=True))
+    ]
+    return grid[1:].set_axis(names, axis=1)
 
 
-def _is_remark(row: Row) -> bool:
-    first = next(filter(None, row.cells.values()))
-    has_numbers = any(re.match(r"[+.]?\d", row[name]) for name in ("seed", "episodes", *SUCCESS_COLUMNS))
-    return not has_numbers or (first.startswith("#") and first != row["condition"])
+def _clean(cell: str) -> str:
+    # A leading apostrophe is how a spreadsheet marks text, and asterisks are Markdown's bold.
+    cell = " ".join(re.sub("[\u200b\ufeff\ufe0f]", "", cell).split())
+    return re.sub(r"^\*\*(.+)\*\*$", r"\1", re.sub(r"^'(?=[=+\-@\d])", "", cell))

@@ -1,10 +1,9 @@
-"""A report as tables of text, which the terminal, Markdown, LaTeX and HTML all show."""
+"""A report's rollouts as tables of text, which the terminal, Markdown, LaTeX and HTML all show."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_vla_eval.analysis import SuccessCounts
-from lightning_vla_eval.analysis.curves import Curves
 from lightning_vla_eval.analysis.gaps import Contrast, SeedContrast
 from lightning_vla_eval.analysis.success import listed
 from lightning_vla_eval.analysis.summary import ConditionSummary, Part
@@ -12,6 +11,7 @@ from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.loading import Source
 
 METRIC_NAMES = {
+    "robust_action_error": "robust action error",
     "energy_score": "energy score",
     "velocity_loss": "velocity loss",
     "action_mse": "action MSE",
@@ -28,13 +28,14 @@ _REPEATS_IN_TESTS = " A scene that repeats counts once, as lost or gained by the
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text with a title and a caption. The first ``text_columns`` columns hold names, the rest numbers."""
+    """A table of text. The first ``text_columns`` columns hold names, the rest numbers. ``verdict`` sums it up."""
 
     title: str
     header: list[str]
     rows: list[list[str]]
     text_columns: int
     caption: str
+    verdict: str = ""
 
 
 def heading(report: Report) -> list[str]:
@@ -55,39 +56,6 @@ def result_tables(report: Report) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def all_tables(report: Report) -> list[Table]:
-    """The tables of rollouts, then an :func:`agreement_table` for each run that has one."""
-    return [*result_tables(report), *(agreement_table(curves) for curves in report.curves if curves.agreements)]
-
-
-def agreement_table(curves: Curves) -> Table:
-    """How well each held-out metric ranks one run's checkpoints by their success."""
-    steps, successes = list(curves.success), list(curves.success.values())
-    trials = [counts.trials for counts in successes]
-    rates = [counts.successes / counts.trials for counts in successes]
-    rows = [
-        [
-            METRIC_NAMES[metric],
-            _number(found.rank_correlation, "+.2f"),
-            f"{found.rank_violation:.3f}",
-            str(steps[found.pick]),
-            f"{rates[found.pick]:.3f}",
-            f"{found.success_lost:.3f}",
-        ]
-        for metric, found in curves.agreements.items()
-    ]
-    rows.append(["take the last", "", "", str(steps[-1]), f"{rates[-1]:.3f}", f"{max(rates) - rates[-1]:.3f}"])
-    return Table(
-        f"Which curve to trust: {curves.label}",
-        ["metric", "rank correlation", "rank violation", "picks step", "success", "lost"],
-        rows,
-        1,
-        f"Against {successes[0].condition} success at {len(steps)} steps, of {_span(trials)} "
-        "episodes each. Full agreement is a correlation of +1 and a mean maximum rank violation of 0. Lost: the best "
-        f"success ({max(rates):.3f}) minus the pick's. The best of many noisy rates is too high, and so is that loss.",
-    )
-
-
 def _origin(source: Source) -> str:
     facts = [source.label]
     if protocol := source.protocol:
@@ -99,8 +67,8 @@ def _origin(source: Source) -> str:
 
 def _rates(report: Report, seeds: list[str]) -> Table:
     sizes = [seed.trials for row in report.conditions for seed in row.seeds]
-    rows = [[row.condition, row.axis, _number(row.mean, ".3f"), *map(_rate, row.seeds)] for row in report.conditions]
-    caption = f"Each training seed's success rate in {_span(sizes)} episodes, with its 95% Wilson interval."
+    rows = [[row.condition, row.axis, number(row.mean, ".3f"), *map(rate_cell, row.seeds)] for row in report.conditions]
+    caption = f"Each training seed's success rate in {span(sizes)} episodes, with its 95% Wilson interval."
     caption += _REPEATS * _has_repeats(report.conditions)
     return Table("Success", ["condition", "axis", "mean", *seeds], rows, 2, caption)
 
@@ -119,8 +87,8 @@ def _gaps(report: Report, seeds: list[str]) -> Table:
 
 def _tests(report: Report, seeds: list[str]) -> Table:
     reference, *others = report.conditions
-    rows = [[reference.condition, *[""] * (len(seeds) + 1), _number(reference.timeout_share, ".0%")]]
-    rows += [[row.condition, *_paired(row.contrast), _number(row.timeout_share, ".0%")] for row in others]
+    rows = [[reference.condition, *[""] * (len(seeds) + 1), number(reference.timeout_share, ".0%")]]
+    rows += [[row.condition, *_paired(row.contrast), number(row.timeout_share, ".0%")] for row in others]
     share = "Time-outs: the share of failures that ran out of steps."
     if not others:
         return Table("Time-outs", ["condition", "time-outs"], [[rows[0][0], rows[0][-1]]], 1, share)
@@ -129,24 +97,24 @@ def _tests(report: Report, seeds: list[str]) -> Table:
 
 
 def _parts(kind: str, parts: Sequence[Part], seeds: list[str]) -> Table:
-    rows = [[part.name, _number(part.mean, ".3f"), *map(_rate, part.seeds)] for part in parts]
+    rows = [[part.name, number(part.mean, ".3f"), *map(rate_cell, part.seeds)] for part in parts]
     sizes = [seed.trials for part in parts for seed in part.seeds] or [0]
-    caption = f"The reference condition, in {_span(sizes)} episodes for each seed, with 95% Wilson intervals."
+    caption = f"The reference condition, in {span(sizes)} episodes for each seed, with 95% Wilson intervals."
     caption += _REPEATS * _has_repeats(parts)
     return Table(f"Success by {kind}", [kind, "mean", *seeds], rows, 1, caption)
 
 
 def _published(report: Report) -> Table:
     suites = [part for part in report.suites if any(part.name in row.rates for row in report.published)]
-    rows = [["this run (measured)", *(_number(part.mean, ".3f") for part in suites)]] if suites else []
+    rows = [["this run (measured)", *(number(part.mean, ".3f") for part in suites)]] if suites else []
     rows += [
-        [f"{row.model} (published)", *(_number(row.rates.get(part.name), ".3f") for part in suites)]
+        [f"{row.model} (published)", *(number(row.rates.get(part.name), ".3f") for part in suites)]
         for row in report.published
     ]
     sources = dict.fromkeys(f"{row.source}, {row.url} ({row.setting})" for row in report.published)
     caption = (
         f"The published rows were not measured here. They are from {'; '.join(sources)}, over all of each suite's "
-        f"tasks. This run played {_span([part.tasks for part in suites] or [0])} of each suite's tasks, perhaps with "
+        f"tasks. This run played {span([part.tasks for part in suites] or [0])} of each suite's tasks, perhaps with "
         "other cameras and settings, so the rows are not a matched comparison."
     )
     return Table("Beside published results", ["model", *(part.name for part in suites)], rows, 1, caption)
@@ -157,7 +125,7 @@ def _comparison(report: Report, seeds: list[str]) -> list[Table]:
         return []
     has_records = bool(report.source.chosen and report.baseline.chosen)
     rows = [
-        [row.condition, *_contrast(row.contrast), _number(row.mean, ".3f"), _number(row.baseline_mean, ".3f")]
+        [row.condition, *_contrast(row.contrast), number(row.mean, ".3f"), number(row.baseline_mean, ".3f")]
         for row in report.comparison
     ]
     header = ["condition", "mean", "95% interval", *seeds, "run", "baseline"]
@@ -192,8 +160,8 @@ def _scope(report: Report, has_records: bool) -> str:
 
 def _contrast(contrast: Contrast) -> list[str]:
     ends = contrast.low, contrast.high
-    interval = _UNKNOWN if contrast.low is None else " to ".join(_number(end, "+.2f") for end in ends)
-    return [_number(contrast.gap, "+.3f"), interval, *(_number(seed.gap, "+.2f") for seed in contrast.seeds)]
+    interval = _UNKNOWN if contrast.low is None else " to ".join(number(end, "+.2f") for end in ends)
+    return [number(contrast.gap, "+.3f"), interval, *(number(seed.gap, "+.2f") for seed in contrast.seeds)]
 
 
 def _paired(contrast: Contrast) -> list[str]:
@@ -209,12 +177,14 @@ def _test(seed: SeedContrast) -> str:
     return f"{seed.lost}/{seed.gained} " + ("p<0.001" if seed.p_holm < 0.001 else f"p={seed.p_holm:.3f}")
 
 
-def _rate(seed: SuccessCounts) -> str:
+def rate_cell(seed: SuccessCounts) -> str:
+    """A success rate with its Wilson interval."""
     digits = ".2f" if seed.trials <= 100 else ".3f"
     return _UNKNOWN if seed.rate is None else f"{seed.rate:{digits}} ({seed.low:{digits}}-{seed.high:{digits}})"
 
 
-def _number(value: float | None, style: str) -> str:
+def number(value: float | None, style: str) -> str:
+    """A number in a format such as ``".2f"``."""
     if value is None:
         return _UNKNOWN
     # What rounds to zero has no sign.
@@ -222,6 +192,6 @@ def _number(value: float | None, style: str) -> str:
     return text if text.strip("+-0.%") else text.lstrip("+-")
 
 
-def _span(values: Sequence[int]) -> str:
+def span(values: Sequence[int]) -> str:
     """The range of these counts, or the one count where all are equal."""
     return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"

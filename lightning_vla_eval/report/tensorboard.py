@@ -10,10 +10,12 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_vla_eval.analysis import factored_rows
-from lightning_vla_eval.records import Evaluation
+from lightning_vla_eval.analysis.ranking import score_key
+from lightning_vla_eval.records import Evaluation, HeldOutDetail
+from lightning_vla_eval.report.action_figures import episodes_figure, error_figure, sampled_chunks
 from lightning_vla_eval.report.clips import saved_clips
 from lightning_vla_eval.report.factored_table import markdown_table
-from lightning_vla_eval.report.figures import picture, sampled_chunks, success_bars
+from lightning_vla_eval.report.figures import picture, success_bars
 
 
 class TensorBoardWriter:
@@ -32,6 +34,13 @@ class TensorBoardWriter:
     def add_chunks(self, tag: str, samples: np.ndarray, target: np.ndarray) -> None:
         """Sampled chunks over the demonstrated ones."""
         self._add_figure(tag, sampled_chunks(samples, target))
+
+    def add_detail(self, loader: str, detail: HeldOutDetail) -> None:
+        """Where the error lies, and sampled actions along whole episodes."""
+        if detail.by_dimension:
+            self._add_figure(score_key("error_breakdown", loader), error_figure(detail))
+        if detail.traces:
+            self._add_figure(score_key("episodes", loader), episodes_figure(detail.traces))
 
     def add_clips(self, folder: Path, evaluation: Evaluation) -> None:
         """The clips of an evaluation's failures that ``folder`` holds."""

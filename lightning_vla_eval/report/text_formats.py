@@ -1,6 +1,7 @@
 """Tables and reports as text: for a terminal, as Markdown and as LaTeX."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -11,35 +12,50 @@ from rich.text import Text
 
 from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown, printable
+from lightning_vla_eval.report.held_out_tables import held_out_tables
 from lightning_vla_eval.report.overview import overview
-from lightning_vla_eval.report.tables import Table, all_tables, heading
+from lightning_vla_eval.report.tables import Table, heading, result_tables
 
 #: Rows of text, the first being the header. The leading columns hold names, and the rest figures.
 Grid = Sequence[Sequence[str]]
 _WIDEST_NAME = 26
 
 
+def console() -> Console:
+    """A console on standard output. A pipe has no width to fit."""
+    return Console(width=None if sys.stdout.isatty() else 120)
+
+
+def print_tables(tables: Sequence[Table], console: Console) -> None:
+    """Print tables with their titles and captions, fitted to the console's width."""
+    for table in tables:
+        console.print(Text(f"\n{printable(table.title)}", "bold"))
+        for index, (grid, text_columns) in enumerate(_fitted(table, console.width)):
+            console.line(min(index, 1))
+            console.print(terminal_grid(grid, text_columns))
+        console.print(Text(printable(table.caption), "dim"))
+        if table.verdict:
+            console.print(Text(printable(table.verdict), "bold"), soft_wrap=True)
+
+
 def print_reports(reports: Sequence[Report], console: Console) -> None:
     """Print the reports' tables and notes, fitted to the console's width."""
 
-    def print_tables(tables: Sequence[Table]) -> None:
-        for table in tables:
-            console.print(Text(f"\n{printable(table.title)}", "bold"))
-            for index, (grid, text_columns) in enumerate(_fitted(table, console.width)):
-                console.line(min(index, 1))
-                console.print(terminal_grid(grid, text_columns))
-            console.print(Text(printable(table.caption), "dim"))
+    def print_notes(notes: Sequence[str]) -> None:
+        for note in notes:
+            console.print(Text.assemble(("\nNote: ", "bold yellow"), printable(note)), soft_wrap=True)
 
-    print_tables(overview(reports))
-    for report in reports:
-        if len(reports) > 1:
+    top = overview(reports)
+    print_tables(top.tables, console)
+    print_notes(top.notes)
+    for report in top.sections:
+        if top.tables:
             console.line()
             console.rule()
         for line in heading(report):
             console.print(Text(printable(line)), soft_wrap=True)
-        print_tables(all_tables(report))
-        for note in report.notes:
-            console.print(Text.assemble(("\nNote: ", "bold yellow"), printable(note)), soft_wrap=True)
+        print_tables(_all_tables(report), console)
+        print_notes(report.notes)
 
 
 def as_markdown(*reports: Report) -> str:
@@ -49,12 +65,17 @@ def as_markdown(*reports: Report) -> str:
         for table in tables:
             grid = markdown_grid([table.header, *table.rows], table.text_columns)
             yield from (f"## {escape_markdown(table.title)}", grid, escape_markdown(table.caption))
+            yield from [f"**{escape_markdown(table.verdict)}**"] if table.verdict else []
 
-    blocks = ["# Evaluation report", *blocks_of(overview(reports))]
-    for report in reports:
-        blocks += [f"# {escape_markdown(report.source.model.name)}"] if len(reports) > 1 else []
+    def quoted(notes: Sequence[str]) -> list[str]:
+        return [f"> **Note:** {escape_markdown(note)}" for note in notes]
+
+    top = overview(reports)
+    blocks = ["# Evaluation report", *blocks_of(top.tables), *quoted(top.notes)]
+    for report in top.sections:
+        blocks += [f"# {escape_markdown(report.source.model.name or 'The run')}"] if len(reports) > 1 else []
         blocks += [f"- {escape_markdown(line)}" for line in heading(report)]
-        blocks += [*(f"> **Note:** {escape_markdown(note)}" for note in report.notes), *blocks_of(all_tables(report))]
+        blocks += [*quoted(report.notes), *blocks_of(_all_tables(report))]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -63,7 +84,7 @@ def as_latex(*reports: Report) -> str:
 
     def lines_of(tables: Sequence[Table], before: str = "", after: str = "") -> Iterator[str]:
         for table in tables:
-            caption = escape_latex(f"{before}{table.title}. {table.caption}{after}")
+            caption = escape_latex(f"{before}{table.title}. {table.caption} {table.verdict}".rstrip() + after)
             grid = latex_grid([table.header, *table.rows], table.text_columns)
             yield from (
                 "",
@@ -74,12 +95,18 @@ def as_latex(*reports: Report) -> str:
                 r"\end{table*}",
             )
 
-    lines = [r"% Needs \usepackage{booktabs}.", *lines_of(overview(reports))]
-    for report in reports:
+    top = overview(reports)
+    lines = [r"% Needs \usepackage{booktabs}.", *(f"% Note: {escape_latex(note)}" for note in top.notes)]
+    lines += lines_of(top.tables)
+    for report in top.sections:
         lines += [f"% {escape_latex(line)}" for line in (*heading(report), *(f"Note: {note}" for note in report.notes))]
         name = report.source.model.name
-        lines += lines_of(all_tables(report), name and f"{name}. ", " Single seed." if len(report.seeds) == 1 else "")
+        lines += lines_of(_all_tables(report), name and f"{name}. ", " Single seed." if len(report.seeds) == 1 else "")
     return "\n".join(lines) + "\n"
+
+
+def _all_tables(report: Report) -> list[Table]:
+    return [*result_tables(report), *(table for curves in report.curves for table in held_out_tables(curves))]
 
 
 def _fitted(table: Table, width: int) -> Iterator[tuple[Grid, int]]:

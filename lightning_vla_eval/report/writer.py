@@ -5,12 +5,13 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_vla_eval.analysis.curves import contraction
+from lightning_vla_eval.analysis.trends import contraction
 from lightning_vla_eval.records import (
     Branch,
     Episode,
@@ -72,7 +73,9 @@ class RunWriter:
         self._records = RecordWriter(folder)
         self._summary_writer: Any = None
         self._unwritten: deque[Evaluation | HeldOutScores] = deque(maxlen=_MOST_UNWRITTEN)
-        self._history: deque[HeldOutScores] | None = deque(maxlen=_LONGEST_HISTORY)
+        self._history: deque[HeldOutScores] = deque(maxlen=_LONGEST_HISTORY)
+        #: The trends to warn of. Each is removed once it has been found.
+        self.trends = [contraction]
         self._has_bands = False
 
     def __enter__(self) -> "RunWriter":
@@ -107,11 +110,13 @@ class RunWriter:
     ) -> None:
         """Store records and clips. After an ``OSError``, the records are kept for the next call."""
         self._unwritten.extend(record for record in (scores, evaluation) if record)
-        if scores and self._history is not None:
-            self._history.append(scores)
-            if finding := contraction([each for each in self._history if _is_one_curve(each, scores)]):
-                self._history = None  # it is said once
-                warnings.warn(finding, stacklevel=2)
+        if scores:
+            self._history.append(replace(scores, by_loader={}))
+            history = [each for each in self._history if _is_one_curve(each, scores)]
+            for trend in [*self.trends]:
+                if finding := trend(history):
+                    self.trends.remove(trend)
+                    warnings.warn(finding, stacklevel=2)
         self._flush()
         if evaluation:
             for episode, video in videos:
@@ -143,6 +148,9 @@ class RunWriter:
         for tag, chunks in result.sampled_chunks.items():
             with or_warn("plot the sampled chunks"):
                 panels.add_chunks(tag, *chunks)
+        for loader, detail in result.details.items():
+            with or_warn("plot where the error lies"):
+                panels.add_detail(loader, detail)
         if evaluation:
             with or_warn("plot the success rates"):
                 panels.add_factored(evaluation)

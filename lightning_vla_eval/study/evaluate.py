@@ -188,7 +188,7 @@ class CheckpointScorer:
             return held_out, 0, evaluator.cautions
         played, reused = self._play(cache, jobs, True, evaluator, policy, context)
         of_held_out: dict = {
-            name: getattr(held_out, name) for name in ("scores", "sampled_chunks", "held_out_protocol")
+            name: getattr(held_out, name) for name in ("scores", "sampled_chunks", "details", "held_out_protocol")
         }
         return replace(played, **of_held_out, seconds={}), reused, evaluator.cautions
 

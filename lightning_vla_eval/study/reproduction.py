@@ -83,7 +83,11 @@ def unlike_scores(logged: Mapping[str, float], scored: Mapping[str, float], prec
     """Say which held-out score differs from the logged one, if any does."""
     tolerance = _HALF_PRECISION_TOLERANCE if "16" in str(precision) else _TOLERANCE
     # The other scores can be differences of large terms, so their last digits say little.
-    for key in (key for key in logged if key.split("/")[1] in ("energy_score", "action_mse", "velocity_loss")):
+    for key in (
+        key
+        for key in logged
+        if key.split("/")[1] in ("robust_action_error", "energy_score", "action_mse", "velocity_loss")
+    ):
         before, now = logged[key], scored.get(key)
         if (
             now is not None

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from lightning_vla_eval._arguments import InputError, check_choice, check_count
 from lightning_vla_eval.analysis.success import listed
+from lightning_vla_eval.analysis.trends import parting
 from lightning_vla_eval.evaluation.result import Mode, Result, rollout_keys
 from lightning_vla_eval.records import Branch, Origin
 from lightning_vla_eval.records.configs import CONFIG_FILE
@@ -28,6 +29,8 @@ from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 
 #: How many checkpoints may fail to fit the model, with none that does, before the config is blamed.
 _MOST_MISFITS = 3
+
+_ENERGY = "val/energy_score"
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def watch_run(
         plan_for: the plan for one checkpoint.
         checkpoints: where they appear; by default under ``run``.
         output: for the records and the best checkpoint; by default ``run/watch``. What it holds is not done again.
-        monitor: the key that picks the best; by default ``rollout/score``, or else ``val/energy_score``.
+        monitor: the key that picks the best; by default ``rollout/score``, or else ``val/robust_action_error``.
         patience: end after this many seconds without a new checkpoint.
         backlog: the most checkpoints that are kept as copies while they wait.
         poll: seconds between looks.
@@ -177,7 +180,7 @@ class _Watcher:
             checkpoint = replace(
                 checkpoint, branch=checkpoint.origin.continued(checkpoint.step - 1, checkpoint.branch.recipe).branch
             )
-        monitor = self._monitor or ("rollout/score" if plan.rollouts else "val/energy_score")
+        monitor = self._monitor or ("rollout/score" if plan.rollouts else self._default_held_out_key())
         scorer, measure = self._scorer_for(plan, checkpoint, monitor)
         scored = scorer.score(plan, checkpoint, origin)
 
@@ -205,6 +208,11 @@ class _Watcher:
         self._has_scored = True
         return Watched(scored, monitor, value, is_best)
 
+    def _default_held_out_key(self) -> str:
+        """A watcher that began on the energy score goes on with it, so that its best stays comparable."""
+        began = (self.state.settings or {}).get("monitor")
+        return began if began == _ENERGY else "val/robust_action_error"
+
     def _plan(self, copy: Path, origin: Path) -> tuple[Plan, files.Checkpoint]:
         """The plan for a copy, whose checkpoint has the identity of its original."""
         plan = self._plan_for(copy)
@@ -227,7 +235,7 @@ class _Watcher:
         logs, result = log_folder(self._run), scored.result
         for part, evaluation, file in (
             (replace(result, episodes=[]), None, SCORES_FILE),
-            (replace(result, scores={}, sampled_chunks={}), scored.evaluation, EPISODES_FILE),
+            (replace(result, scores={}, sampled_chunks={}, details={}), scored.evaluation, EPISODES_FILE),
         ):
             # Where training draws these curves too, ours stand apart: TensorBoard would drop its later points.
             is_apart = (logs / file).exists()
@@ -277,6 +285,7 @@ class _Watcher:
         if self._scorer is None or self._scorer[0] != how:
             self._stack.close()
             self._scorer = how, self._stack.enter_context(closing(CheckpointScorer(plan, self._folder)))
+            self._scorer[1].writer.trends += [parting] if monitor.startswith(_ENERGY) else []
         of_the_key = {key: value for key, value in how.items() if key != "data" or not monitor.startswith("rollout/")}
         return self._scorer[1], files.digest_of([json.dumps(of_the_key, sort_keys=True).encode()])
 

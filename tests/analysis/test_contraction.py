@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from lightning_vla_eval.analysis.curves import contraction
+from lightning_vla_eval.analysis.trends import contraction
 from lightning_vla_eval.records import HeldOutScores, RecordWriter, read_scores
 
 KEYS = ("val/energy_score", "val/action_mse", "val/sample_spread")

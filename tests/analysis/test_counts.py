@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from lightning_vla_eval.report.counts import UNKNOWN_SEED, read_counts
+from lightning_vla_eval.analysis.success import UNKNOWN_SEED
+from lightning_vla_eval.report.counts import read_counts
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.sheet import MOST_BYTES, MOST_ROWS
 from tests.analysis.records import build_report, write

@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
-from lightning_vla_eval import EnergyScore, SamplerPolicy, VLAEvalCallback, read_records
+from lightning_vla_eval import EnergyScore, Evaluator, SamplerPolicy, VLAEvalCallback, read_records
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
 from tests.slider import Slider
-from tests.toys import CHUNK, Demos, Flow, Stream, held_out, loader, make_trainer, scores, seeded, slider
+from tests.toys import CHUNK, Demos, Episodes, Flow, Stream, held_out, loader, make_trainer, scores, seeded, slider
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DDP = {"strategy": "ddp", "devices": SIZE} if SIZE > 1 else {}
@@ -129,6 +129,16 @@ def lazy_file():
     return {}
 
 
+def whole_episodes(data, max_examples):
+    with Evaluator(dataloader=DataLoader(data, 7), max_examples=max_examples) as evaluator:
+        result = evaluator.evaluate(seeded().configure_eval_policy())
+    detail = result.details[""]
+    traced = {f"trace {trace.episode}": float(trace.samples.sum() + trace.frames.sum()) for trace in detail.traces}
+    by_episode = dict(enumerate(detail.by_episode["robust_action_error"]))
+    assert len(traced) == 2 and "val/start_rate" in result.metrics
+    return scores(result.metrics) | traced | by_episode | {"examples": int(detail.examples[:5], 16)}
+
+
 UNEVEN = range(7), range(7, 11), []
 CASES = {
     "padded sampler": lambda: validate(WithLoop, DataLoader(DEMOS, 2)),
@@ -142,6 +152,8 @@ CASES = {
     "a data set split by hand": lambda: validate(WithoutBuffers, DataLoader(Subset(DEMOS, shard(*UNEVEN)), 2)),
     "equal parts split by hand": lambda: validate(Flow, DataLoader(Subset(DEMOS, shard([0, 1], [2, 3], [4, 5])), 2)),
     "a file for each rank": own_files,
+    "whole episodes": lambda: whole_episodes(Episodes(), 50),
+    "whole episodes of a stream": lambda: whole_episodes(Stream(Episodes()), None),
     "rollouts": rollouts,
     "fit": fit,
     "a dataset that opens its file on first use": lazy_file,

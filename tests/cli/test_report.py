@@ -63,7 +63,6 @@ def test_a_fresh_process_writes_every_format_prints_only_json_and_loads_no_torch
         (["nowhere"], "no file or folder nowhere"),
         (["empty"], "holds no episodes.jsonl"),
         (["counts.csv"], "--reference: clean, dim"),
-        (["counts.csv", "run"], "never pooled"),
         (["counts.csv", "--step", "5"], "no step"),
         (["counts.csv", "--reference", "clean", "--output", "counts.csv"], "would overwrite"),
         (["run", "--output", "report.pdf"], "ends in .html"),

@@ -85,7 +85,8 @@ def test_the_evaluator_gives_the_callback_s_keys_and_numbers(seed):
 
     assert result.metrics.keys() == logged.keys() == result.modes.keys()
     assert scores(result.metrics) == pytest.approx(scores(logged), rel=1e-6)
-    assert result.episodes == callback.last_evaluation.episodes and result.modes == monitorable
+    assert result.episodes == callback.last_evaluation.episodes
+    assert {key: mode for key, mode in result.modes.items() if mode or "val_by_" not in key} == monitorable
     assert pickle.loads(pickle.dumps(result)).metrics == result.metrics
 
 

@@ -58,7 +58,10 @@ def test_pusht_with_pixels_passes_its_checks_under_the_conditions_that_need_no_m
 def test_the_pusht_comparison_trains_three_heads_and_fills_its_table():
     arguments = "--steps", "1", "--episodes", "2", "--workers", "0", "--output", "out"
     output = run_python(str(ROOT / "examples" / "pusht" / "compare.py"), write_demonstrations(), *arguments)
-    rows = {row[0]: row[1:] for row in re.findall(r"^\| (.+?) \| (\d\S+) \| (\S+) ± \S+ \| \S+ \| (\S+)", output, re.M)}
+    rows = {
+        row[0]: row[1:]
+        for row in re.findall(r"^\| (.+?) \| \d\S+ \| (\S+) \| (\S+) ± \S+ \| \S+ \| (\S+)", output, re.M)
+    }
     assert list(rows) == ["Regression", "Tokens", *(f"Flow, steps={steps}" for steps in (1, 2, 5, 10))]
     assert [float(spread) > 0 for *_, spread in rows.values()] == [False] + [True] * 5
     assert all(float(mse) > 0 and float(energy) > 0 for mse, energy, _ in rows.values())
@@ -75,11 +78,19 @@ def test_examples_never_reach_into_another_episode(pusht):
     assert [int(demonstrations[index]["episode_index"]) for index in (11, 12)] == [0, 1]
 
 
-def test_actions_come_back_from_the_models_space_and_a_token_sees_only_earlier_ones(pusht):
-    heads, batch = pusht("heads"), pusht("demonstrations").Demonstrations(write_demonstrations(episodes=2))[:]
-    context = heads.encode(batch)
-    torch.testing.assert_close(heads.from_model(heads.to_model(batch["action"], context), context), batch["action"])
-    tokens, summary, values = heads.Tokens(), torch.zeros(1, 96), torch.zeros(1, 16)
-    nudged = values.index_fill(1, torch.tensor(5), 1.0)
-    differs = (tokens.logits(summary, values) != tokens.logits(summary, nudged)).any(dim=2)
-    assert differs.flatten().tolist() == [False] * 6 + [True] * 10
+def test_actions_come_back_from_the_models_space(pusht):
+    maps, batch = pusht("features"), pusht("demonstrations").Demonstrations(write_demonstrations(episodes=2))[:]
+    context = maps.encode(batch)
+    torch.testing.assert_close(maps.from_model(maps.to_model(batch["action"], context), context), batch["action"])
+
+
+def test_the_token_head_draws_each_value_given_the_earlier_ones(pusht):
+    torch.manual_seed(0)
+    head, context = pusht("heads").Tokens(1, (2, 1)), torch.zeros(200, 1)
+    optimizer = torch.optim.Adam(head.parameters(), 0.01)
+    for _ in range(150):  # both values are -1, or both are +1
+        optimizer.zero_grad()
+        head.loss(context, torch.randn(200, 1, 1).sign().expand(-1, 2, 1)).backward()
+        optimizer.step()
+    first, second = head.sample(context, torch.randn(200, 2, 1)).squeeze(2).T
+    assert (first == second).float().mean() > 0.95 and abs(first.mean()) < 0.3

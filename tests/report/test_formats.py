@@ -16,18 +16,12 @@ from rich.console import Console
 
 from lightning_vla_eval.analysis import factored_rows
 from lightning_vla_eval.cli.report import render
+from lightning_vla_eval.report.action_figures import sampled_chunks
 from lightning_vla_eval.report.clips import episode_gif, save_clip
 from lightning_vla_eval.report.content import PUBLISHED
 from lightning_vla_eval.report.escaping import escape_latex, escape_markdown
 from lightning_vla_eval.report.factored_table import markdown_table, terminal_table
-from lightning_vla_eval.report.figures import (
-    metrics_figure,
-    normalise,
-    picture,
-    sampled_chunks,
-    success_bars,
-    warm_up_end,
-)
+from lightning_vla_eval.report.figures import metrics_figure, normalise, picture, success_bars, warm_up_end
 from lightning_vla_eval.report.text_formats import print_reports
 from tests.analysis.records import USUAL, build_report, episodes, write, write_scores
 

@@ -196,8 +196,9 @@ def test_a_sheets_headings_and_totals_go_to_no_wrong_model(rows, expected):
 
 
 def test_the_list_of_models_compares_one_condition():
-    Path("sheet.csv").write_text("model,condition,successes,trials\nA,in_distribution,18,20\nB,dim,5,20")
-    assert [row[-1] for row in overview(build_reports(["sheet.csv"]))[0].rows] == ["0.900", "n/a"]
+    rows = [f"{cells},{seed}" for cells in ("A,in_distribution,18,20", "B,dim,5,20") for seed in (0, 1)]
+    Path("sheet.csv").write_text("\n".join(["model,condition,successes,trials,seed", *rows]))
+    assert [row[-1] for row in overview(build_reports(["sheet.csv"])).tables[0].rows] == ["0.900", "n/a"]
 
 
 def test_a_fork_of_a_finished_run_leaves_its_model_whole():

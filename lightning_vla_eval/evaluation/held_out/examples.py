@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Example:
         mask: boolean, True where an action counts; ``(B, H, A)``, ``(B, H)`` or ``(B,)``.
         episode: each row's episode, by which standard errors are clustered.
         task: each row's task, for scores by task.
+        frame: each row's control step within its episode, from 0, for the error along whole episodes.
 
     Example:
         >>> batch = {"state": torch.zeros(5, 3), "chunk": torch.zeros(5, 8, 2), "padding": torch.zeros(5, 8).bool()}
@@ -39,12 +40,13 @@ class Example:
     mask: Tensor | None = None
     episode: Tensor | Sequence[Hashable] | None = None
     task: Tensor | Sequence[Hashable] | None = None
+    frame: Tensor | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.actions, Tensor) or self.actions.ndim < 2:
             got = tuple(self.actions.shape) if isinstance(self.actions, Tensor) else type(self.actions).__name__
             raise InputError(f"Expected the demonstrated actions as a tensor of shape (B, H, A), got {got}.")
-        for name, labels in (("episode", self.episode), ("task", self.task)):
+        for name, labels in (("episode", self.episode), ("task", self.task), ("frame", self.frame)):
             if labels is not None and (isinstance(labels, str) or len(labels) != len(self.actions)):
                 raise InputError(f"Expected one {name} for each of the {len(self.actions)} rows, got {labels!r}.")
 
@@ -83,7 +85,8 @@ def default_unpack(batch: Any) -> Example:
         task = fields.get("task")
         # Some datasets keep tokens or goal images under this key.
         task = task if is_text_column(task) else None
-        return Example(_without_target(fields), fields["action"], mask, fields.get("episode_index"), task)
+        episode, frame = fields.get("episode_index"), fields.get("frame_index")
+        return Example(_without_target(fields), fields["action"], mask, episode, task, frame)
     if "observation" in fields and "actions" in fields:
         return Example(**{field.name: fields.get(field.name) for field in dataclasses.fields(Example)})  # type: ignore[arg-type]
     if isinstance(batch, list | tuple) and len(batch) == 2:
@@ -115,6 +118,29 @@ def as_list(labels: Any) -> list[Hashable]:
     if isinstance(labels, Tensor | np.ndarray):
         return labels.reshape(len(labels), -1)[:, -1].tolist()
     return list(labels)
+
+
+class Labels(NamedTuple):
+    """Of a batch's rows: their keys, and their episodes, tasks and frames, each of which may be None."""
+
+    keys: Sequence[int]
+    episodes: Any
+    tasks: Any
+    frames: Any
+
+
+def joined_labels(batches: Sequence[Labels]) -> Labels:
+    """These batches' labels as lists, with None for each row that has none."""
+
+    def join(column: Sequence[Any]) -> list[Any]:
+        if all(isinstance(each, Tensor) and each.shape[1:] == column[0].shape[1:] for each in column):
+            return as_list(torch.cat([*column]))  # one wait for the device
+        parts = zip(batches, column, strict=True)
+        return [
+            label for batch, each in parts for label in ([None] * len(batch.keys) if each is None else as_list(each))
+        ]
+
+    return Labels(*map(join, zip(*batches, strict=True)))
 
 
 def split_by_episode(

@@ -8,12 +8,18 @@ from typing import Any, Literal
 from torchmetrics import Metric
 
 from lightning_vla_eval._arguments import InputError, check_count, check_name
-from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, SampleSpread
+from lightning_vla_eval.metrics import ActionMSE, EnergyScore, ReverseKL, RobustActionError, SampleSpread
 from lightning_vla_eval.policy.protocol import Policy
 
 MAX_SAMPLES = 4096
-SAMPLED = {"energy_score": EnergyScore, "action_mse": ActionMSE, "reverse_kl": ReverseKL, "sample_spread": SampleSpread}
-WITH_STANDARD_ERROR = ("energy_score", "action_mse", "velocity_loss")
+SAMPLED = {
+    "robust_action_error": RobustActionError,
+    "energy_score": EnergyScore,
+    "action_mse": ActionMSE,
+    "reverse_kl": ReverseKL,
+    "sample_spread": SampleSpread,
+}
+WITH_STANDARD_ERROR = ("robust_action_error", "energy_score", "action_mse", "velocity_loss")
 #: What each action dimension is divided by: numbers, None for the data's units, or "std" until the data has given them.
 Scale = Sequence[float] | Literal["std"] | None
 
@@ -51,7 +57,7 @@ class ScoreOptions:
             check_name("A metric's name", name)
             if not isinstance(metric, Metric):
                 raise TypeError(f"metrics[{name!r}] must be an instance of torchmetrics.Metric, got {metric!r}.")
-            if name in taken or name in ("energy_score_executed", "sampled_chunks", "seconds"):
+            if name in taken or name in ("energy_score_executed", "sampled_chunks", "seconds", "start_rate"):
                 raise InputError(f"val/{name} is logged already. Give your metric another name.")
 
     def check_fit(self, size: int, scale: Sequence[float] | None) -> None:

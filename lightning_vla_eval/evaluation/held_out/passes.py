@@ -1,6 +1,7 @@
 """The held-out pass: a subset of each loader, sampled and scored in that loader's scale."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,7 +11,8 @@ from torch.utils.data import IterableDataset
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.held_out.actions import ActionCollector, ActionStats, join_stats
-from lightning_vla_eval.evaluation.held_out.examples import Example, read_example
+from lightning_vla_eval.evaluation.held_out.episodes import ChunkCollector, follow_episodes, missing_indices
+from lightning_vla_eval.evaluation.held_out.examples import Example, Labels, read_example
 from lightning_vla_eval.evaluation.held_out.loaders import belongs_in_worker
 from lightning_vla_eval.evaluation.held_out.options import Scale, ScoreOptions
 from lightning_vla_eval.evaluation.held_out.sampling import Sampler
@@ -46,6 +48,7 @@ class HeldOutPasses:
         self.first_stats: dict[str, dict[int, ActionStats]] = {}
         self._sources: dict[str, _Source] = {}
         self._names: list[str] = []
+        self._extras: dict[str, HeldOutSet] = {}
 
     def choose(
         self,
@@ -122,10 +125,31 @@ class HeldOutPasses:
         ):
             stats[name], collector = join_stats(chain(*ranks.gather(partial(read_through, collector)))), None
         scorer = Scorer(options, options.names(policy), context.device, ranks.size > 1, scale_of)
-        ranks.gather(lambda: self._sampler.run(policy, data, read, context, scorer.add, collector, is_trial))
+        chunks = ChunkCollector()
+
+        def add(tensors: Sequence[Any], labels: Labels) -> None:
+            scorer.add(tensors, labels)
+            chunks.add(tensors, labels)
+
+        ranks.gather(lambda: self._sampler.run(policy, data, read, context, add, collector, is_trial))
         if collector:
             stats[name], collector = join_stats(chain(*ranks.gather(collector.parts))), None
-        return scorer.result(ranks.gather(scorer.share), with_own=not is_trial)
+        found = scorer.result(ranks.gather(scorer.share), with_own=not is_trial)
+        if found and not is_trial and None not in (*found.labels.episodes, *found.labels.frames):
+            found.detail = replace(found.detail, **self._follow_episodes(name, policy, context, found, chunks))
+        return found
+
+    def _follow_episodes(
+        self, name: str, policy: Policy, context: InferenceContext, found: HeldOutResult, chunks: ChunkCollector
+    ) -> dict[str, Any]:
+        """Sample the first frames and the whole episodes, as far as the subset lacks them. They count in no score."""
+        data, read = self.sets[name], self.reader(name, context)
+        if name not in self._extras and not data.is_stream:
+            self._extras[name] = data.others(missing_indices(found.labels, found.shown[1].shape[1]))
+        if extra := self._extras.get(name):
+            data.distributed.gather(lambda: self._sampler.run(policy, extra, read, context, chunks.add, None, False))
+        scale = next(iter(self.stats[name].values())).scale()
+        return follow_episodes([*chain(*data.distributed.gather(chunks.chunks))], scale)
 
 
 class _Source:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
 from lightning_vla_eval.evaluation.held_out.actions import ActionCollector
-from lightning_vla_eval.evaluation.held_out.examples import as_list
+from lightning_vla_eval.evaluation.held_out.examples import Labels, as_list
 from lightning_vla_eval.evaluation.held_out.subset import Batch, HeldOutSet, Read
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, seed_rng
 from lightning_vla_eval.metrics.functional.residuals import full_mask
@@ -40,7 +40,7 @@ class Sampler:
         collector: ActionCollector | None,
         is_trial: bool,
     ) -> None:
-        """Give ``Scorer.add`` and any collector this rank's batches, or for a trial one. Every rank must call it."""
+        """Give ``add`` and any collector this rank's batches, or for a trial one. Every rank must call it."""
 
         def sample(inputs: tuple[Any, ...], keys: Sequence[int]) -> list[Tensor | None]:
             noise = [context.upload(each) for each in self._noise(keys, getattr(policy, "noise_shape", None))]
@@ -74,20 +74,22 @@ class Sampler:
 
 
 def _sample_chosen(batch: Batch, sample: Callable[..., Any], device: torch.device) -> tuple[Any, ...]:
-    """What ``_run_policy`` gives for a batch's chosen rows, and their episodes and tasks."""
+    """What ``_run_policy`` gives for a batch's chosen rows, and their labels."""
     example, keys, rows = batch
-    target, labels = example.actions.to(device, copy=True), [example.episode, example.task]
+    target, columns = example.actions.to(device, copy=True), [example.episode, example.task, example.frame]
     inputs = example.observation, target, None if example.mask is None else full_mask(example.mask, target)
     if rows is None and len(keys) != len(target):
         raise InputError(f"Expected actions for a held-out batch's {len(keys)} examples, got {tuple(target.shape)}.")
     if rows is None:
-        return sample(inputs, keys), *labels
-    labels = [None if each is None else [as_list(each)[row] for row in rows] for each in labels]
+        # Copied, as a worker's tensor holds a file handle.
+        labels = Labels(keys, *(each.clone() if isinstance(each, Tensor) else each for each in columns))
+        return sample(inputs, keys), labels
+    labels = Labels(keys, *(None if each is None else [*map(as_list(each).__getitem__, rows)] for each in columns))
     if row_count(example.observation) == len(target):
-        return sample(take_rows(inputs, rows), keys), *labels
+        return sample(take_rows(inputs, rows), keys), labels
     # An opaque observation cannot be cut, so the other rows run too, and are dropped afterwards.
     by_row = dict(zip(rows, keys, strict=True))
-    return take_rows(sample(inputs, [by_row.get(row, 0) for row in range(len(target))]), rows), *labels
+    return take_rows(sample(inputs, [by_row.get(row, 0) for row in range(len(target))]), rows), labels
 
 
 def _run_policy(policy: Any, inputs: tuple[Any, ...], noise: list[Tensor], context: InferenceContext) -> list[Any]:

@@ -1,10 +1,11 @@
 """A fixed, seeded subset of held-out data, shared out over the ranks. It is the same for any number of ranks."""
 
+import copy
 import hashlib
 import random
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class HeldOutSet:
         self._fingerprint, self._order, self._fingerprints = 0, 0, set[tuple]()
         self._has_repeats = False
         self._loader: Any = loader
+        self._source: Any = loader
         self._max_batches, self._needs_copy = max_batches, True
         with loaders.seeded(loader, seed):
             self.is_stream = not loaders.is_indexed(loader)
@@ -96,6 +98,16 @@ class HeldOutSet:
         found: Any = self._from_stream(read_copy) if self.is_stream else self._by_index(read_copy)
         with loaders.seeded(self._loader, self.seed), closing(found):
             yield found if self.size else iter(())
+
+    def others(self, keys: Collection[int]) -> "HeldOutSet":
+        """A set of those of these indices that the loader holds, for an indexed loader. Every rank must call it."""
+        other, ranks = copy.copy(self), self.distributed
+        with loaders.seeded(self._source, self.seed):
+            batches = loaders.index_batches(self._source, ranks, lambda pool: [key for key in pool if key in keys])
+        other._indices = batches[ranks.rank :: ranks.size]
+        other._loader = loaders.private_copy(self._loader, other._indices)
+        other.size = sum(map(len, other._indices))
+        return other
 
     def tasks(self, read: Read) -> set[str]:
         """The chosen examples' tasks. It reads them all, without the model, on every rank together."""

@@ -9,8 +9,9 @@ from lightning_vla_eval.metrics.functional.scores import (
     action_mse,
     energy_score,
     reverse_kl,
+    robust_action_error,
     sample_spread,
     velocity_loss,
 )
 
-__all__ = ["action_mse", "energy_score", "reverse_kl", "sample_spread", "velocity_loss"]
+__all__ = ["action_mse", "energy_score", "reverse_kl", "robust_action_error", "sample_spread", "velocity_loss"]

@@ -29,9 +29,9 @@ class Scores(NamedTuple):
         """How many observations count."""
         return self.values.shape[0] if self.counted is None else self.counted.sum()
 
-    def mean(self, like: Tensor) -> Tensor:
-        """The mean, on the device of ``like`` and in at least single precision."""
-        mean = self.values.sum() / self.number()
+    def mean(self, like: Tensor, finish: Callable[[Tensor], Tensor] = torch.positive) -> Tensor:
+        """``finish`` of the mean, on the device of ``like`` and in at least single precision."""
+        mean = finish(self.values.sum() / self.number())
         return mean.to(like.device, torch.float64 if like.dtype == torch.float64 else torch.float32)
 
 
@@ -72,18 +72,24 @@ class Residuals:
 
 
 class Formula(NamedTuple):
-    """A metric's value for each observation of a block, the samples that it needs, and whether it reads each pair."""
+    """A metric: its value for each observation of a block, and what it needs.
+
+    Attributes:
+        all_pairs: whether it reads the distance of each pair of samples.
+        finish: turns the mean of the values into the metric.
+    """
 
     score: Callable[[Residuals], Tensor]
     min_samples: int = 1
     all_pairs: bool = False
+    finish: Callable[[Tensor], Tensor] = torch.positive
 
 
 def score_observations(
     formulas: Sequence[Formula], samples: Tensor, target: Tensor, mask: Tensor | None = None
 ) -> list[Scores]:
     """Apply several formulas to the same residuals, a block of observations at a time."""
-    _, least_samples, reads_pairs = zip(*formulas, strict=True)
+    _, least_samples, reads_pairs, _ = zip(*formulas, strict=True)
     _check_samples(samples, target, max(least_samples))
     if samples.is_mps:  # it has no float64
         samples, target = samples.cpu(), target.cpu()

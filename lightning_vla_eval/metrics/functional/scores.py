@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from lightning_vla_eval._arguments import InputError, check_choice
@@ -16,6 +17,11 @@ from lightning_vla_eval.metrics.functional.residuals import (
 )
 
 Distance = Literal["rms", "euclidean"]
+
+
+def robust_action_error(samples: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """TODO"""
+    return score_observations([ROBUST_ERROR], samples, target, mask)[0].mean(samples, ROBUST_ERROR.finish)
 
 
 def energy_score(samples: Tensor, target: Tensor, mask: Tensor | None = None, distance: Distance = "rms") -> Tensor:
@@ -170,4 +176,9 @@ def _squared_error(residuals: Residuals) -> Tensor:
     return residuals.points.square().sum(dim=(1, 2)) / (residuals.sizes * residuals.draws)
 
 
+def _robust_error(residuals: Residuals) -> Tensor:
+    return (residuals.points.square().sum(dim=2).amin(dim=1) / residuals.sizes) ** 0.25
+
+
 SQUARED_ERROR = Formula(_squared_error)
+ROBUST_ERROR = Formula(_robust_error, finish=torch.square)
