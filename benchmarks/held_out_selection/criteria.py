@@ -1,59 +1,53 @@
-"""The definitions that were tried for the robust action error, and the published rivals.
+"""One of each family of definitions that were tried for the robust action error, and the published rivals.
 
-Each takes the samples' residuals ``(B, S, H, A)`` in standard deviations, with NaN where masked. Lower is better.
+Samples are ``(B, S, H, A)`` and the target is ``(B, 1, H, A)``, in standard deviations and with NaN where masked.
+Lower is better.
 """
-
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 EXECUTED = 4
 
 
-def distances(residuals: np.ndarray, axis: int | tuple[int, ...] = (2, 3)) -> np.ndarray:
-    return np.sqrt(np.nanmean(residuals**2, axis=axis))
+def lengths(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.nanmean(values**2, axis=(2, 3)))
 
 
-def _mean(concave: Callable, lengths: Callable, residuals: np.ndarray) -> float:
-    return float(np.nanmean(concave(lengths(residuals)).reshape(len(residuals), -1), axis=1).mean())
+def _geometric_mean(values: np.ndarray) -> float:
+    return np.exp(np.log(values + 0.03).mean())
 
 
-_CONCAVE = {
-    "log": lambda d: np.log(d + 0.03),
-    "fourth root": lambda d: d**0.25,
-    "square root": np.sqrt,
-    "plain": lambda d: d,
-}
-_LENGTHS = {
-    "chunk": distances,
-    "step": partial(distances, axis=3),
-    "value": np.abs,
-    "executed steps": lambda residuals: distances(residuals[:, :, :EXECUTED]),
-    "first step": lambda residuals: distances(residuals[:, :, :1]),
-}
-CANDIDATES = {
-    f"{name} of each {part}": partial(_mean, concave, lengths)
-    for part, lengths in _LENGTHS.items()
-    for name, concave in _CONCAVE.items()
-} | {"median of each chunk": lambda residuals: float(np.median(distances(residuals)))}
+def other_definitions(samples: np.ndarray, target: np.ndarray) -> dict[str, float]:
+    distances = lengths(samples - target)
+    motion, demonstrated = (lengths(each - np.nanmean(each, axis=2, keepdims=True)) for each in (samples, target))
+    roots, shortfall = np.sqrt(distances).mean() ** 2, max(0, demonstrated.mean() - motion.mean())
+    return {
+        "geometric mean": _geometric_mean(distances),
+        "median": np.median(distances),
+        "geometric mean, executed steps": _geometric_mean(lengths((samples - target)[:, :, :EXECUTED])),
+        "geometric mean, nearest sample": _geometric_mean(distances.min(axis=1)),
+        "geometric mean, each chunk's shortfall": _geometric_mean(distances + 8 * (demonstrated - motion).clip(0)),
+        **{f"ours with weight {weight}": roots + weight * shortfall for weight in (0, 2, 8)},
+    }
 
 
 def replan_overlap(samples: np.ndarray, episodes: np.ndarray) -> float:
     """Cho and Yun's: the distance between a chunk's tail and the head of the chunk drawn ``EXECUTED`` steps later."""
     same = episodes[:-EXECUTED] == episodes[EXECUTED:]
     tails, heads = samples[:-EXECUTED, :, EXECUTED:], np.roll(samples, 1, axis=1)[EXECUTED:, :, :-EXECUTED]
-    return float(distances((tails - heads)[same]).mean())
+    return float(np.nanmean(lengths((tails - heads)[same])))
 
 
-def critical_error(residuals: np.ndarray, target: np.ndarray) -> float:
-    """After arXiv 2606.29898: the MSE of the chunks in which the gripper changes. Without one, the MSE of all."""
-    is_critical = np.nanmax(target[..., -1], axis=1) - np.nanmin(target[..., -1], axis=1) > 0.3
-    return float(np.nanmean(residuals[is_critical if target.shape[-1] == 4 and is_critical.any() else ...] ** 2))
+def critical_error(samples: np.ndarray, target: np.ndarray) -> float:
+    """After arXiv 2606.29898: the MSE of the chunks in which the gripper changes. Without a gripper, that of all."""
+    is_critical = np.nanmax(target[:, 0, :, -1], axis=1) - np.nanmin(target[:, 0, :, -1], axis=1) > 0.5
+    return float(
+        np.nanmean((samples - target)[is_critical if target.shape[-1] == 4 and is_critical.any() else ...] ** 2)
+    )
 
 
 def error_quantiles(residuals: np.ndarray) -> np.ndarray:
-    return np.quantile(distances(residuals) ** 2, np.arange(1, 20) / 20, axis=1).mean(axis=1)
+    return np.quantile(lengths(residuals) ** 2, np.arange(1, 20) / 20, axis=1).mean(axis=1)
 
 
 def balance(quantiles: np.ndarray) -> np.ndarray:

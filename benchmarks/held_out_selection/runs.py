@@ -1,5 +1,7 @@
 """The 36 training runs. Their division into two halves was fixed before any of them was trained."""
 
+import argparse
+from pathlib import Path
 from typing import NamedTuple
 
 HALVES = ("development", "test")
@@ -40,3 +42,13 @@ def _runs() -> list[Run]:
 
 
 RUNS = _runs()
+#: Each checkpoint's outcomes and scores, which score.py stores and regret.py reads.
+RESULTS = Path(__file__).with_name("results.npz")
+
+
+def parse_options(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pusht", type=Path, help="the PushT demonstrations, as docs/pusht.md describes them")
+    parser.add_argument("--output", type=Path, default=Path("runs/held_out_selection"))
+    parser.add_argument("--only", default="", help="only the runs whose half or name holds this text")
+    return parser.parse_args()

@@ -3,11 +3,9 @@
 OMP_NUM_THREADS=1 python benchmarks/held_out_selection/train.py pusht_lowdim.npz
 """
 
-import argparse
 import copy
 import math
 import time
-from pathlib import Path
 
 import filelock
 import numpy as np
@@ -16,7 +14,7 @@ from models import Model
 from worlds import World, budget_of, build_world
 
 from lightning_vla_eval import Evaluator, Rollouts
-from runs import CHECKPOINTS, RUNS, Run
+from runs import CHECKPOINTS, RUNS, Run, parse_options
 
 PEAK_RATE = 3e-3
 
@@ -73,11 +71,7 @@ def play(run: Run, world: World, checkpoints: list[dict]) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("pusht", type=Path, help="the PushT demonstrations, as docs/pusht.md describes them")
-    parser.add_argument("--output", type=Path, default=Path("runs/held_out_selection"))
-    parser.add_argument("--only", default="", help="only the runs whose half or name holds this text")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     for run in RUNS:
         folder = options.output / run.name
         if options.only not in f"{run.half} {run.name}" or (folder / "outcomes.npy").exists():

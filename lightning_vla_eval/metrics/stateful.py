@@ -27,7 +27,7 @@ class ObservationMean(Metric):
     def __init__(self, state: str, formula: Formula, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.formula, self._total_name, self._count_name = formula, f"{state}_total", f"{state}_count"
-        self.add_state(self._total_name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state(self._total_name, torch.zeros(formula.shape, dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state(self._count_name, torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, samples: Tensor | Scores, target: Any = None, mask: Tensor | None = None) -> None:
@@ -46,7 +46,10 @@ class ObservationMean(Metric):
 
     def _add(self, scores: Scores) -> None:
         states = vars(self)  # a Module's setattr takes as long as a small batch's score
-        for name, amount in ((self._total_name, scores.values.detach().sum()), (self._count_name, scores.number())):
+        for name, amount in (
+            (self._total_name, scores.values.detach().sum(dim=0)),
+            (self._count_name, scores.number()),
+        ):
             # Not in place: a state that was reset in inference mode could not be changed outside it.
             states[name] = states[name] + (amount.to(states[name]) if isinstance(amount, Tensor) else amount)
 
@@ -60,7 +63,26 @@ class ObservationMean(Metric):
 
 
 class RobustActionError(ObservationMean):
-    """TODO"""
+    """The error to choose a checkpoint by. It is lowest on the data's modes, and not at their mean.
+
+    For samples ``x`` and their targets ``y`` it is ``(mean sqrt(d(x, y)))^2 + 4 max(0, mean m(y) - mean m(x))``.
+    ``d`` is the root mean square of a difference. The motion ``m`` is that of a chunk about its own mean over the
+    steps. The first term forgives a sample on another valid mode. The second counts against a policy that moves less
+    than the demonstrations, as one does that is undertrained or that averages their modes.
+
+    ``update`` and ``forward`` take ``samples`` ``(B, S, H, ...)``, ``target`` ``(B, H, ...)``, and an optional boolean
+    ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute`` returns a scalar in
+    the actions' unit, from means over all observations. Lower is better.
+
+    Args:
+        kwargs: those of :class:`torchmetrics.Metric`.
+
+    Example:
+        >>> metric = RobustActionError()
+        >>> metric.update(torch.tensor([[0.0, 4.0]]), torch.tensor([0.0]))
+        >>> metric.compute()
+        tensor(1.)
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__("robust_action_error", formulas.ROBUST_ERROR, **kwargs)

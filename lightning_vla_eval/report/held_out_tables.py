@@ -53,8 +53,11 @@ def _excess(score: Excess, is_best: bool) -> str:
     text = number(score.value, "#.4g")
     if is_best or score.excess is None:
         return text
-    interval = "" if score.low is None else f" ({number(score.low, '+.0%')} to {number(score.high, '+.0%')})"
-    return f"{text} {number(score.excess, '+.0%')}{interval.replace('%', '')}"
+    excess, low, high = (
+        number(share and 100 * share, "+.1f" if abs(share or 0) < 0.0095 else "+.0f")
+        for share in (score.excess, score.low, score.high)
+    )
+    return f"{text} {excess}%" + ("" if score.low is None else f" ({low} to {high})")
 
 
 def _shortlist(ranking: Ranking, names: Sequence[str]) -> str:

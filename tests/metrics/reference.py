@@ -6,6 +6,9 @@ from scipy.spatial.distance import cdist
 
 
 def by_definition(name, samples, target, mask=None, distance="rms", bandwidth=1.0):
+    if name == "robust_action_error":
+        terms = (by_definition(term, samples, target, mask) for term in ("root", "shortfall"))
+        return next(terms) ** 2 + 4 * max(0, next(terms))
     scores = []
     for index in range(len(target)):
         keep = np.ones(target.shape[1:], dtype=bool)
@@ -19,6 +22,9 @@ def by_definition(name, samples, target, mask=None, distance="rms", bandwidth=1.
         spread = between.sum() / max(count * (count - 1), 1) / unit
         kernel = np.exp(-(between**2) / (2 * bandwidth**2))
         formulas = {
+            "root": np.sqrt(to_target / unit).mean(),
+            "shortfall": name == "shortfall"
+            and motion(target[index], keep) - np.mean([motion(each, keep) for each in samples[index]]),
             "energy_score": to_target.mean() / unit - spread / 2,
             "sample_spread": spread,
             "action_mse": ((x - y) ** 2).mean(),
@@ -26,6 +32,11 @@ def by_definition(name, samples, target, mask=None, distance="rms", bandwidth=1.
         }
         scores.append(formulas[name])
     return float(np.mean(scores))
+
+
+def motion(chunk, keep):
+    chunk = np.ma.masked_array(chunk.double().numpy(), ~keep)
+    return np.sqrt(((chunk - chunk.mean(axis=0)) ** 2).mean()) if chunk.ndim > 1 else 0
 
 
 def two_modes(*shape, centre=1.0, width=0.15):

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torchmetrics import MetricCollection
 
-from lightning_vla_eval import ActionMSE, EnergyScore, ReverseKL, SampleSpread, VelocityLoss
+from lightning_vla_eval import ActionMSE, EnergyScore, ReverseKL, RobustActionError, SampleSpread, VelocityLoss
 from lightning_vla_eval.metrics import functional
 from tests.metrics.reference import by_definition
 
 CASES = [
+    (RobustActionError, "robust_action_error", {}),
     (EnergyScore, "energy_score", {}),
     (EnergyScore, "energy_score", {"distance": "euclidean"}),
     (SampleSpread, "sample_spread", {}),
@@ -111,14 +112,14 @@ def test_any_input_type_is_scored_in_full_precision_and_left_unchanged(case, dty
 
 
 def test_forward_gives_the_batch_and_accumulates_across_pickling_and_cloning(case):
-    first, second = random_batch(2), random_batch(3)
+    whole = random_batch(6)
+    whole[2][1] = True
+    first, second = zip(*(part.tensor_split([1]) for part in whole), strict=True)
     metric = case.metric()
     metric(*case.arguments(*first))
     for copy in (pickle.loads(pickle.dumps(metric)), metric.clone()):
         assert copy(*case.arguments(*second)).item() == pytest.approx(case.function(*second))
-        counts = [int(mask.reshape(len(mask), -1).any(dim=1).sum()) for _, _, mask in (first, second)]
-        both = (counts[0] * case.function(*first) + counts[1] * case.function(*second)) / sum(counts)
-        assert copy.compute().item() == pytest.approx(both, rel=1e-5)
+        assert copy.compute().item() == pytest.approx(case.function(*whole), rel=1e-5)
 
 
 def test_a_reset_in_inference_mode_allows_updates_outside_it(case):

@@ -2,12 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_vla_eval.analysis.ranking import standard_error
 
 PHASES = 5
 #: Past this many, episodes share clusters, which keeps a record small. An interval stays valid.
@@ -79,21 +81,44 @@ def sums_by(labels: Iterable[Hashable], rows: np.ndarray) -> dict[Any, np.ndarra
     return {label: sums[place] for place, label in enumerate(distinct) if label is not None}
 
 
-def linearised(totals: np.ndarray, counts: np.ndarray, finish: Callable[[Tensor], Tensor]) -> np.ndarray:
-    """Each episode's total, changed so that their plain mean has the value and the error of ``finish`` of the mean."""
-    mean = totals.sum() / counts.sum()
-    step = 1e-6 * (abs(mean) or 1)
-    below, score, above = finish(torch.from_numpy(mean + step * np.array([-1, 0, 1]))).tolist()
-    return counts * score + (above - below) / (2 * step) * (totals - counts * mean)
+def by_episode(
+    episodes: Sequence[Hashable], columns: Mapping[str, np.ndarray], finishes: Mapping[str, Callable[[Tensor], Tensor]]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The scores' standard errors, and the fields of a ``HeldOutDetail`` that pair two passes.
+
+    Args:
+        columns: those of a ``Share``.
+        finishes: each score's, from its ``Formula``.
+    """
+    names, groups = group_numbers(episodes)
+    sums = {
+        name: np.stack([np.bincount(groups, each) for each in column.T], axis=1) for name, column in columns.items()
+    }
+    counts = sums["size"][:, -1]
+    identity = repr((names, counts.tolist(), f"{sums['size'][:, 0].sum():.4g}")).encode()
+    fields: dict[str, Any] = {"examples": hashlib.sha256(identity).hexdigest()[:16]}
+    if (kept := (counts > 0) & [name is not None for name in names]).sum() < 2:
+        return {}, fields
+    totals = {name: _linearised(sums[name][kept], finish) for name, finish in finishes.items()}
+    clusters = np.arange(kept.sum()) % _MOST_CLUSTERS
+    sizes = np.bincount(clusters, counts[kept])
+    fields["counts"] = [*map(int, sizes)]
+    fields["by_episode"] = {name: _means(np.bincount(clusters, each), sizes) for name, each in totals.items()}
+    return {name: standard_error(each, sums[name][kept, -1]) for name, each in totals.items()}, fields
 
 
-def by_episode(episodes: Sequence[Hashable], counts: np.ndarray, totals: dict[str, np.ndarray], size: float) -> dict:
-    """The fields of a ``HeldOutDetail`` that pair two passes. ``size`` is the sum of the targets' magnitudes."""
-    identity = repr((episodes, counts.tolist(), f"{size:.4g}")).encode()
-    clusters = np.arange(kept := np.count_nonzero(counts)) % _MOST_CLUSTERS
-    sizes = np.bincount(clusters, counts[counts > 0])
-    means = {name: _means(np.bincount(clusters, each[counts > 0]), sizes) for name, each in totals.items() if kept}
-    return {"examples": hashlib.sha256(identity).hexdigest()[:16], "counts": [*map(int, sizes)], "by_episode": means}
+def _linearised(sums: np.ndarray, finish: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """A total for each episode, whose plain mean has the value of the score and, to first order, its error."""
+    totals, counts = sums[:, :-1], sums[:, -1]
+    means = totals.sum(axis=0) / counts.sum()
+
+    def score(means: np.ndarray) -> float:
+        return finish(torch.from_numpy(means)).item()
+
+    # By differences, since autograd is off during an evaluation.
+    steps = np.diag(1e-6 * np.where(means, means, 1))
+    slopes = [(score(means + step) - score(means - step)) / (2 * step.sum()) for step in steps]
+    return counts * score(means) + (totals - counts[:, None] * means) @ slopes
 
 
 def _means(totals: np.ndarray, counts: np.ndarray) -> list[float | None]:

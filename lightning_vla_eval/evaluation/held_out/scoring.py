@@ -13,7 +13,6 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.ranking import standard_error
 from lightning_vla_eval.evaluation.held_out import errors
 from lightning_vla_eval.evaluation.held_out.errors import ErrorSums, as_chunks
 from lightning_vla_eval.evaluation.held_out.examples import Labels, joined_labels
@@ -61,12 +60,12 @@ class Share(NamedTuple):
     """One rank's part of a pass.
 
     Attributes:
-        rows: for each example and each of ``_COLUMNS``, its value and whether it counts.
+        rows: for each of ``_COLUMNS``, each example's values and then whether it counts.
         cells: those of :class:`ErrorSums`.
         states: those of every metric, and of the metrics inside it.
     """
 
-    rows: np.ndarray
+    rows: dict[str, np.ndarray]
     labels: Labels
     cells: list[np.ndarray]
     shown: tuple[np.ndarray, np.ndarray]
@@ -105,7 +104,7 @@ class Scorer:
         self._waiting: list[list[Any]] = []
         self._scale_of = scale_of
         self._scale: list[float] | None = None
-        self._rows: list[Tensor] = []
+        self._rows: list[dict[str, Tensor]] = []
         self._non_finite: list[Tensor] = []
         self._labels: list[Labels] = []
         self._errors = ErrorSums()
@@ -128,7 +127,8 @@ class Scorer:
             return None
         states = [map_tensors(Tensor.cpu, part.metric_state) for part in self._all_parts] if self._is_shared else []
         non_finite = torch.stack(self._non_finite).sum(dim=0).tolist()
-        rows, cells = torch.cat(self._rows).cpu().numpy(), [each.cpu().numpy() for each in self._errors.cells.values()]
+        rows = {name: torch.cat([each[name] for each in self._rows]).cpu().numpy() for name in self._rows[0]}
+        cells = [each.cpu().numpy() for each in self._errors.cells.values()]
         return Share(rows, joined_labels(self._labels), cells, self._shown, states, self._scale, non_finite)
 
     def result(self, shares: Sequence[Share | None], with_own: bool) -> HeldOutResult | None:
@@ -136,21 +136,19 @@ class Scorer:
         if not any(shares):
             return None
         rows, labels, cells, shown, states, scales, non_finite = zip(*filter(None, shares), strict=True)
-        if not (table := np.concatenate(rows))[:, 0, 1].any():
+        columns = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
+        if not columns["error"][:, -1].any():
             return None
         for part, *its_states in zip(self._all_parts, *states, strict=True) if self._is_shared else ():
             _join_states(part, its_states)
         names = [name for name in self._metrics if with_own or name not in self._options.metrics]
         scores = {name: _number(name, self._metrics[name].compute()) for name in names}
-        joined, columns = joined_labels(labels), dict(zip(_COLUMNS, table.transpose(1, 0, 2), strict=True))
-        by_episode = errors.sums_by(joined.episodes, table)
-        clusters, totals = np.reshape([*by_episode.values()], (-1, *table.shape[1:])), {}
-        for name, (sums, counts) in zip(WITH_STANDARD_ERROR, clusters.transpose(1, 2, 0), strict=False):
-            if np.count_nonzero(counts) > 1:
-                totals[name] = errors.linearised(sums, counts, self._metrics[name].formula.finish)
-                scores[f"{name}_se"] = standard_error(totals[name], counts)
+        joined = joined_labels(labels)
+        finishes = {name: self._metrics[name].formula.finish for name in WITH_STANDARD_ERROR if name in columns}
+        standard_errors, paired = errors.by_episode(joined.episodes, columns, finishes)
+        scores |= {f"{name}_se": error for name, error in standard_errors.items()}
         detail = HeldOutDetail(
-            **errors.by_episode([*by_episode], clusters[:, 0, 1], totals, columns["size"][:, 0].sum()),
+            **paired,
             **errors.by_dimension_and_step([*chain(*cells)]),
             by_phase=errors.by_phase(joined.episodes, joined.frames, columns["error"]),
         )
@@ -159,7 +157,7 @@ class Scorer:
         )
         means = {task: float(total / count) for task, (total, count) in by_task.items() if count}
         means, counts = means if 1 < len(means) <= MAX_TASKS else {}, np.sum(non_finite, axis=0).tolist()
-        return HeldOutResult(scores, means, joined, shown[0], scales[0], len(table), counts, detail)
+        return HeldOutResult(scores, means, joined, shown[0], scales[0], len(joined.keys), counts, detail)
 
     def _flush(self) -> None:
         """Join the held batches into a block, and score the blocks whose scale is known."""
@@ -177,35 +175,37 @@ class Scorer:
             copies = [each.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in (samples, target)]
             self._metrics[name].update(*copies, torch.ones_like(target).bool() if mask is None else mask.clone())
         self._options.check_fit(target.shape[-1], self._scale)
-        # The difference comes first, so that an offset such as 2,048 servo ticks costs no precision.
         target = target.to(torch.promote_types(target.dtype, torch.float32))
-        residuals = samples - target[:, None]
-        if self._scale is not None:
-            residuals /= torch.tensor(self._scale, dtype=torch.float32).to(target.device, non_blocking=True)
-        scores = self._score(residuals, torch.zeros_like(target), mask)
+        scale = torch.tensor(self._scale or [1] * target.shape[-1], dtype=torch.float32)
+        scores = self._score(samples, target, mask, scale := scale.to(target.device, non_blocking=True))
         if velocities:  # they are in the model's space, to which the actions' scale does not apply
             scores["velocity_loss"] = velocity_losses(*velocities)
         for name, score in scores.items():
             self._metrics[name].update(score)
         sizes = (target if mask is None else target.where(mask, 0)).abs().flatten(1).sum(dim=1)
-        counted = scores["energy_score"].counted
-        scores |= {"error": Scores(self._errors.add(residuals, mask), counted), "size": Scores(sizes, counted)}
-        rows = scores["energy_score"].values.new_zeros(len(target), len(_COLUMNS), 2)
-        for column, name in enumerate(_COLUMNS):
-            if each := scores.get(name):
-                rows[:, column, 0], rows[:, column, 1] = each.values, 1 if each.counted is None else each.counted
-        self._rows.append(rows)
+        counted, error = scores["energy_score"].counted, self._errors.add((samples - target[:, None]) / scale, mask)
+        scores |= {"error": Scores(error, counted), "size": Scores(sizes, counted)}
+        self._rows.append({name: _with_counts(scores[name]) for name in _COLUMNS if name in scores})
 
-    def _score(self, samples: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, Scores]:
+    def _score(self, samples: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor) -> dict[str, Scores]:
         """Each example's scores by our metrics. Those over whole chunks share their residuals and distances."""
         formulas = [self._metrics[name].formula for name in SAMPLED]
-        scores = dict(zip(SAMPLED, score_observations(formulas, samples, target, mask), strict=True))
+        scores = dict(zip(SAMPLED, score_observations(formulas, samples, target, mask, scale), strict=True))
         for name, (steps, dimensions) in self._options.parts().items():
             # A target without a dimension of steps is one step.
             part: Any = (..., *[steps, *[slice(None)] * target.ndim][: target.ndim - 2], dimensions)
-            inputs = samples[part], target[part], None if mask is None else mask[part]
+            inputs = samples[part], target[part], None if mask is None else mask[part], scale[dimensions]
             (scores[name],) = score_observations([self._metrics[name].formula], *inputs)
         return scores
+
+
+def _with_counts(scores: Scores) -> Tensor:
+    counted = (
+        torch.ones_like(scores.values.reshape(len(scores.values), -1)[:, 0])
+        if scores.counted is None
+        else scores.counted
+    )
+    return torch.column_stack([scores.values, counted.to(scores.values)])
 
 
 def _count_non_finite(chunks: Tensor, mask: Tensor | None) -> Tensor:

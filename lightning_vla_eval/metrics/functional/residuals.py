@@ -20,7 +20,7 @@ _STRIP = 32
 
 
 class Scores(NamedTuple):
-    """Each observation's score, which is 0 where it does not count, and whether it counts: None where all do."""
+    """Each observation's value or values, which are 0 where it does not count, and whether it does: None if all do."""
 
     values: Tensor
     counted: Tensor | None
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
     def mean(self, like: Tensor, finish: Callable[[Tensor], Tensor] = torch.positive) -> Tensor:
         """``finish`` of the mean, on the device of ``like`` and in at least single precision."""
-        mean = finish(self.values.sum() / self.number())
+        mean = finish(self.values.sum(dim=0) / self.number())
         return mean.to(like.device, torch.float64 if like.dtype == torch.float64 else torch.float32)
 
 
@@ -45,9 +45,27 @@ class Residuals:
         sizes: each observation's number of unmasked values; without a mask, a plain number.
     """
 
-    def __init__(self, values: Tensor, sizes: Tensor | int, all_pairs: bool) -> None:
+    def __init__(
+        self, values: Tensor, target: Tensor, mask: Tensor | None, sizes: Tensor | int, steps: int, all_pairs: bool
+    ) -> None:
         self.values, self.points, self.sizes, self.draws = values, values.double(), sizes, values.shape[1]
+        self._target, self._mask, self._steps = target, mask, steps
         self._in_strips = self.draws > _STRIP and not all_pairs
+
+    def lengths(self, values: Tensor) -> Tensor:
+        """The root mean squares of ``(B, S, D)`` values that are 0 where masked, as ``(B, S)``."""
+        return root((values.square().sum(dim=2).T / self.sizes).T)
+
+    def motions(self) -> Tensor:
+        """How far the target, and then each sample, strays from its own mean over the steps: ``(B, 1 + S)``."""
+        target = self._target if self._mask is None else self._target.where(self._mask, 0)
+        chunks = torch.cat([target, self.points + target], dim=1)
+        chunks = chunks.view(len(chunks), 1 + self.draws, self._steps, chunks.shape[2] // self._steps)
+        if self._mask is None:
+            return self.lengths((chunks - chunks.mean(dim=2, keepdim=True)).flatten(2))
+        mask = self._mask.reshape(len(chunks), 1, *chunks.shape[2:])
+        means = chunks.sum(dim=2, keepdim=True) / mask.sum(dim=2, keepdim=True).clamp_min(1)
+        return self.lengths((chunks - means).where(mask, 0).flatten(2))
 
     @cached_property
     def squared_distances(self) -> tuple[Tensor, Tensor]:
@@ -59,16 +77,16 @@ class Residuals:
         """For each observation, the sum of the distances to the target, and of those between ordered pairs."""
         if not self._in_strips:
             to_target, between = self.squared_distances
-            return _root(to_target).sum(dim=1), _root(between).sum(dim=(1, 2))
+            return root(to_target).sum(dim=1), root(between).sum(dim=(1, 2))
         # Distances are symmetric, so a strip of samples meets only itself and those after it, which count twice.
         points, norms, once, twice = self.points, None, [], []
         for start in reversed(range(0, self.draws, _STRIP)):
             norms, squares = _squared_distances(points[:, start : start + _STRIP], points[:, start:], norms)
             # What needed float64 was the cancellation. The roots are faster without it.
-            sums = _root(squares.to(self.values.dtype), in_place=True).sum(dim=1)
+            sums = root(squares.to(self.values.dtype), in_place=True).sum(dim=1)
             once.append(sums[:, :_STRIP])
             twice.append(sums[:, _STRIP:])
-        return _root(cast(Tensor, norms)).sum(dim=1), torch.cat([*once, *twice, *twice], dim=1).double().sum(dim=1)
+        return root(cast(Tensor, norms)).sum(dim=1), torch.cat([*once, *twice, *twice], dim=1).double().sum(dim=1)
 
 
 class Formula(NamedTuple):
@@ -77,19 +95,29 @@ class Formula(NamedTuple):
     Attributes:
         all_pairs: whether it reads the distance of each pair of samples.
         finish: turns the mean of the values into the metric.
+        shape: of one observation's values.
     """
 
     score: Callable[[Residuals], Tensor]
     min_samples: int = 1
     all_pairs: bool = False
     finish: Callable[[Tensor], Tensor] = torch.positive
+    shape: tuple[int, ...] = ()
 
 
 def score_observations(
-    formulas: Sequence[Formula], samples: Tensor, target: Tensor, mask: Tensor | None = None
+    formulas: Sequence[Formula],
+    samples: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> list[Scores]:
-    """Apply several formulas to the same residuals, a block of observations at a time."""
-    _, least_samples, reads_pairs, _ = zip(*formulas, strict=True)
+    """Apply several formulas to the same residuals, a block of observations at a time.
+
+    Args:
+        scale: what the last dimension's values are divided by.
+    """
+    _, least_samples, reads_pairs, *_ = zip(*formulas, strict=True)
     _check_samples(samples, target, max(least_samples))
     if samples.is_mps:  # it has no float64
         samples, target = samples.cpu(), target.cpu()
@@ -99,14 +127,20 @@ def score_observations(
     exact = torch.float32 if samples.dtype in _UP_TO_SINGLE and target.dtype in _UP_TO_SINGLE else torch.float64
     if target.dtype != exact:
         parts[1] = parts[1].to(exact)
-    counted, all_pairs = None, any(reads_pairs)
+    counted, all_pairs, steps = None, any(reads_pairs), max(target.shape[1], 1) if target.ndim > 2 else 1
+    if scale is not None:
+        scale = scale.to(target.device).expand(target.shape[1:]).flatten()
     if mask is not None or not size:
         mask = torch.ones_like(parts[1]).bool() if mask is None else full_mask(mask, target).reshape(batch, 1, size)
         sizes = mask.sum(dim=(1, 2), dtype=torch.float64)
         parts, counted = [*parts, mask, sizes.clamp_min(1)], sizes > 0
 
     def score(samples: Tensor, target: Tensor, mask: Tensor | None = None, sizes: Tensor | int = size) -> list[Tensor]:
-        residuals = Residuals(samples - target if mask is None else (samples - target).where(mask, 0), sizes, all_pairs)
+        # The difference comes first, so that an offset such as 2,048 servo ticks costs no precision.
+        values, target = samples - target, target.double()
+        if scale is not None:
+            values, target = values / scale, target / scale
+        residuals = Residuals(values if mask is None else values.where(mask, 0), target, mask, sizes, steps, all_pairs)
         return [formula.score(residuals) for formula in formulas]
 
     pairs = draws if all_pairs else min(draws, _STRIP)
@@ -117,7 +151,7 @@ def score_observations(
         blocks = [score(*block) for block in zip(*(part.split(rows) for part in parts), strict=True)]
         columns = [torch.cat(column) for column in zip(*blocks, strict=True)]
     columns = [values.nan_to_num(math.nan, math.nan, math.nan) for values in columns]
-    return [Scores(values if counted is None else values.where(counted, 0), counted) for values in columns]
+    return [Scores(values if counted is None else values.t().where(counted, 0).t(), counted) for values in columns]
 
 
 def full_mask(mask: Tensor, target: Tensor) -> Tensor:
@@ -166,7 +200,8 @@ def _squared_distances(points: Tensor, later: Tensor, later_norms: Tensor | None
     return norms, (own.unsqueeze(2) + norms.unsqueeze(1)).sub_(gram, alpha=2).clamp_min_(0)
 
 
-def _root(squares: Tensor, in_place: bool = False) -> Tensor:
+def root(squares: Tensor, in_place: bool = False) -> Tensor:
+    """The square root, with a gradient that stays finite."""
     if squares.requires_grad:  # the root's slope at 0 is infinite, which would turn every gradient into NaN
         return squares.clamp_min(torch.finfo(squares.dtype).tiny).sqrt()
     return squares.sqrt_() if in_place else squares.sqrt()

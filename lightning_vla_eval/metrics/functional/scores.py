@@ -13,14 +13,38 @@ from lightning_vla_eval.metrics.functional.residuals import (
     Residuals,
     Scores,
     check_tensors,
+    root,
     score_observations,
 )
 
 Distance = Literal["rms", "euclidean"]
+#: Any weight from 3 to 6 picked the same checkpoints on the runs that chose the definition (docs/selection.md).
+_SHORTFALL_WEIGHT = 4
 
 
 def robust_action_error(samples: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-    """TODO"""
+    """The error to choose a checkpoint by. It is lowest on the data's modes, and not at their mean.
+
+    For samples ``x`` and their targets ``y`` it is ``(mean sqrt(d(x, y)))^2 + 4 max(0, mean m(y) - mean m(x))``.
+    ``d`` is the root mean square of a difference. The motion ``m`` is that of a chunk about its own mean over the
+    steps. The first term forgives a sample on another valid mode. The second counts against a policy that moves less
+    than the demonstrations, as one does that is undertrained or that averages their modes.
+
+    Args:
+        samples: ``(B, S, H, ...)``: ``S`` draws of ``H`` steps for each of ``B`` observations.
+        target: ``(B, H, ...)``: the demonstrated actions. One of shape ``(B, A)`` is a single step, without motion.
+        mask: boolean, True where a value counts, of the target's shape or a leading part of it.
+
+    Returns:
+        A scalar in the actions' unit, from means over all the observations. Lower is better.
+
+    Example:
+        >>> import torch
+        >>> left_or_right = torch.tensor([-1.0, 1.0])
+        >>> always_left, their_mean = torch.tensor([[-1.0], [-1.0]]), torch.tensor([[0.0], [0.0]])
+        >>> robust_action_error(always_left, left_or_right), robust_action_error(their_mean, left_or_right)
+        (tensor(0.5000), tensor(1.))
+    """
     return score_observations([ROBUST_ERROR], samples, target, mask)[0].mean(samples, ROBUST_ERROR.finish)
 
 
@@ -176,9 +200,15 @@ def _squared_error(residuals: Residuals) -> Tensor:
     return residuals.points.square().sum(dim=(1, 2)) / (residuals.sizes * residuals.draws)
 
 
-def _robust_error(residuals: Residuals) -> Tensor:
-    return (residuals.points.square().sum(dim=2).amin(dim=1) / residuals.sizes) ** 0.25
+def _robust_terms(residuals: Residuals) -> Tensor:
+    """The mean root of the samples' distances, their mean motion, and the target's motion."""
+    roots, motions = root(residuals.lengths(residuals.points)), residuals.motions()
+    return torch.stack([roots.mean(dim=1), motions[:, 1:].mean(dim=1), motions[:, 0]], dim=1)
+
+
+def _robust_error(means: Tensor) -> Tensor:
+    return means[0].square() + _SHORTFALL_WEIGHT * (means[2] - means[1]).clamp_min(0)
 
 
 SQUARED_ERROR = Formula(_squared_error)
-ROBUST_ERROR = Formula(_robust_error, finish=torch.square)
+ROBUST_ERROR = Formula(_robust_terms, finish=_robust_error, shape=(3,))
