@@ -8,9 +8,10 @@ trainer:
         num_samples: 16
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args:
-        monitor: val/energy_score
+        monitor: val/robust_action_error
         mode: min
-    # Keep the latest too: with few demonstrations, the lowest energy score comes too early (docs/study.md).
+        save_top_k: 3
+    # The latest state, to resume from.
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args:
         filename: latest

@@ -54,4 +54,4 @@ with (
         if epoch % 5 == 0:
             result = evaluator.evaluate(policy, videos=True)
             writer.write(result, step=epoch * len(loader))
-            accelerator.print(epoch, {key: result.metrics[key] for key in ("val/energy_score", "rollout/success")})
+            accelerator.print(epoch, result.metrics["val/robust_action_error"], result.metrics["rollout/success"])

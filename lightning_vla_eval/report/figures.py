@@ -190,4 +190,6 @@ def _mark(plot: Axes, metric: str, step: int, value: float) -> None:
 
 def _add_legend(figure: Figure, plot: Axes) -> None:
     if plot.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1.2, handletextpad=0.4)
+        figure.legend(
+            loc="outside upper center", ncols=2, frameon=False, markerscale=0.6, columnspacing=1.2, handletextpad=0.4
+        )

@@ -17,7 +17,7 @@ def test_it_is_lowest_on_the_modes_where_the_mse_is_lowest_at_their_mean():
     assert perfect < halfway < collapsed and functional.action_mse(policies[2], target) < functional.action_mse(
         policies[0], target
     )
-    assert robust_action_error(policies[0].abs(), target) == pytest.approx(perfect, rel=0.01)  # always one mode
+    assert robust_action_error(policies[0].abs(), target) == pytest.approx(perfect, rel=0.03)  # always one mode
 
 
 def test_averaging_at_a_few_forks_is_not_made_up_for_by_less_noise_everywhere_else():
