@@ -82,11 +82,15 @@ def test_a_resumed_run_keeps_its_id_its_seed_and_the_units_of_the_data():
     assert curves.steps == [4, 8, 12, 16]
 
 
+def of_format_1(scores):
+    return {key: score for key, score in scores.items() if "robust" not in key}
+
+
 def test_checkpoints_reproduce_their_scores_and_make_a_table():
     results = evaluate_checkpoints(make_plan(["logs/version_0"], without_scale("logs/version_0/config.yaml")), "out")
     logged = {each.step: each.scores for each in read_scores("logs/version_0")}
     for each in (each for each in results if each.checkpoint.has_run_id):
-        assert each.scores == pytest.approx(logged[each.checkpoint.step], rel=1e-4) and not each.mismatch
+        assert of_format_1(each.scores) == pytest.approx(logged[each.checkpoint.step], rel=1e-4) and not each.mismatch
     main(["evaluate", "logs/version_0", "--output", "table"])
     assert build_report(["table"]).source.steps == {7: 12}
 
@@ -133,5 +137,8 @@ def test_a_watcher_goes_on_in_its_own_units():
         {each.step: each for each in read_scores("watched/watch")},
     )
     assert after["best"] == before["best"] | {"value": pytest.approx(before["best"]["value"], rel=1e-4)}
-    assert scores[16].scores == pytest.approx(scores[8].scores, rel=1e-4) and scores[16].run == before["run"]
-    assert build_report(["watched"]).curves[0].steps == [4, 8, 12, 16]
+    assert of_format_1(scores[16].scores) == pytest.approx(scores[8].scores, rel=1e-4)
+    assert scores[16].run == before["run"]
+    report = build_report(["watched"])
+    assert report.curves[0].steps == [4, 8, 12, 16] and "robust_action_error" not in report.curves[0].agreements
+    assert "Steps 4, 8, 12 have no robust action error" in " ".join(report.notes)

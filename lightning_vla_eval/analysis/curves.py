@@ -52,6 +52,7 @@ class Curves:
         ranking: of the steps. None where the run has no robust action error.
         details: of each of ``steps``.
         run: the run's id.
+        comparable: the metrics of ``RANKED`` that every step has, be it as NaN. An older run lacks some at first.
     """
 
     label: str
@@ -64,6 +65,7 @@ class Curves:
     ranking: Ranking | None
     details: list[HeldOutDetail]
     run: str
+    comparable: list[str]
 
 
 def agreement(metric: ArrayLike, success: ArrayLike) -> Agreement:
@@ -150,7 +152,8 @@ def _curves(
     scores = {key.removeprefix("val/"): [record.scores.get(key, np.nan) for record in history] for key in keys}
     success = _success(evaluations, set(steps), reference)
     played, rates = np.isin(steps, list(success)), [row.successes / row.trials for row in success.values()]
-    values = {metric: np.array(scores[metric])[played] for metric in RANKED if metric in scores}
+    whole = [metric for metric in RANKED if all(f"val/{metric}" in record.scores for record in history)]
+    values = {metric: np.array(scores[metric])[played] for metric in whole}
     agreements = {
         metric: agreement(series, rates)
         for metric, series in values.items()
@@ -160,7 +163,7 @@ def _curves(
     ranked = [record for record in history if f"val/{ROBUST}" in record.scores]
     ranking, details = rank_checkpoints(ranked) if ranked else None, [record.by_loader[""] for record in history]
     return Curves(
-        label, seed, steps, scores, success, agreements, contraction(history), ranking, details, history[0].run
+        label, seed, steps, scores, success, agreements, contraction(history), ranking, details, history[0].run, whole
     )
 
 

@@ -8,7 +8,7 @@ from itertools import combinations, permutations
 
 import numpy as np
 
-from lightning_vla_eval.analysis.curves import RANKED, Agreement, Curves, agreement
+from lightning_vla_eval.analysis.curves import Agreement, Curves, agreement
 from lightning_vla_eval.analysis.sequential import Difference, Groups, sequential_difference
 from lightning_vla_eval.analysis.success import SuccessCounts, name_key
 
@@ -135,7 +135,7 @@ def track(trials: Trials, curves: Curves) -> Tracking | None:
         if (pairing := trials.pairings.get((one, other))) and pairing.difference.is_settled
     ]
     agreements, in_order = {}, {}
-    for metric in (metric for metric in RANKED if metric in curves.scores):
+    for metric in curves.comparable:
         values = {
             name: np.nan_to_num(curves.scores[metric][curves.steps.index(step)], nan=np.inf)
             for name, step in steps.items()

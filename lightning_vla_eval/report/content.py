@@ -145,6 +145,13 @@ def _cautions(report: Report) -> list[str]:
         source.results and any(len(c.steps) > 1 for c in report.curves) and not any(c.agreements for c in report.curves)
     ):
         notes.append(f"Ranking the held-out metrics needs {LEAST_CHECKPOINTS} steps that have rollouts too.")
+    for curves in report.curves:
+        ranked = {each.step for each in curves.ranking.standings} if curves.ranking else {*curves.steps}
+        if unranked := [step for step in curves.steps if step not in ranked]:
+            notes.append(
+                f"({curves.label}) Steps {listed(unranked)} have no robust action error, and are not ranked. "
+                "`select` computes it."
+            )
     notes += [f"({curves.label}) {curves.contraction}" for curves in report.curves if curves.contraction]
     return notes
 

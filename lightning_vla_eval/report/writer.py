@@ -110,8 +110,8 @@ class RunWriter:
     ) -> None:
         """Store records and clips. After an ``OSError``, the records are kept for the next call."""
         self._unwritten.extend(record for record in (scores, evaluation) if record)
-        if scores:
-            self._history.append(replace(scores, by_loader={}))
+        if scores and self.trends:
+            self._history.append(replace(scores, protocol={}, by_loader={}))
             history = [each for each in self._history if _is_one_curve(each, scores)]
             for trend in [*self.trends]:
                 if finding := trend(history):

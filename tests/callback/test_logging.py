@@ -38,6 +38,10 @@ from tests.toys import (
 needs_working_rich_bar = pytest.mark.skipif(IS_OLD_LIGHTNING, reason="its rich bar fails with the newest rich")
 HELD_OUT_KEYS = {
     f"val/{name}" for name in ("energy_score", "action_mse", "velocity_loss", "reverse_kl", "sample_spread", "seconds")
+} | {
+    "val/robust_action_error",
+    "val_by_dimension/action_error/0",
+    *(f"val_by_step/action_error/from_0{step}" for step in range(4)),
 }
 ROLLOUT_KEYS = {
     f"rollout/{name}" for name in ("success", "score", "success_mean", "success_worst", "errors", "seconds")
@@ -198,6 +202,7 @@ def test_tensorboard_gets_every_panel_and_a_csv_logger_every_key():
     }
     assert images.keys() == {
         "val/sampled_chunks",
+        "val/error_breakdown",
         "rollout/success_by_axis",
         "failure/in_distribution",
         "failure/same",

@@ -21,7 +21,7 @@ def test_the_demo_ends_with_the_best_checkpoint_s_table_on_fresh_scenes(capsys):
 
 @pytest.mark.parametrize(
     ("overlay", "monitor"),
-    [([], "rollout/score"), ([f"--config={ROOT}/configs/held_out_only.yaml"], "val/energy_score")],
+    [([], "rollout/score"), ([f"--config={ROOT}/configs/held_out_only.yaml"], "val/robust_action_error")],
 )
 def test_fit_runs_the_shipped_configs(overlay, monitor):
     Path("small.yaml").write_text((ROOT / "configs/minivla.yaml").read_text().replace("episodes: 30", "episodes: 1"))

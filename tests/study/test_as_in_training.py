@@ -262,7 +262,10 @@ def test_a_run_that_was_resumed_with_other_data_is_scored_on_each_part_s_own():
 
 @pytest.mark.parametrize(
     ("options", "evidence"),
-    [({}, "val/energy_score = "), ({"max_examples": 0}, r"\d+ successes in \d+ episodes, but the same ones give 0")],
+    [
+        ({}, "val/robust_action_error = "),
+        ({"max_examples": 0}, r"\d+ successes in \d+ episodes, but the same ones give 0"),
+    ],
 )
 @pytest.mark.parametrize(
     "command", [["evaluate"], ["evaluate", "--split", "validation"], ["select"], ["watch", "--patience", "0"]]
@@ -285,7 +288,7 @@ def test_a_checkpoint_that_was_moved_away_from_its_records_is_still_compared():
     shutil.rmtree("logs")
     with pytest.warns(UserWarning, match="does not reproduce"):
         (result,) = evaluate_checkpoints(make_plan(["moved.ckpt"], "given.yaml"), "out")
-    assert "val/energy_score" in result.mismatch
+    assert "val/robust_action_error" in result.mismatch
 
 
 def magnified(observation):

@@ -25,7 +25,9 @@ from tests.study.runs import Watched, callback, write_config
 from tests.toys import CHUNK, Counter, Demos, loader, slider
 
 LOGS = "lightning_logs"
-LINE = re.compile(r"^(?:Step (\d+), )?(\S+\.ckpt): (\d+)/(\d+) in distribution, val/energy_score ([\d.e+-]+\d)", re.M)
+LINE = re.compile(
+    r"^(?:Step (\d+), )?(\S+\.ckpt): (\d+)/(\d+) in distribution, val/robust_action_error ([\d.e+-]+\d)", re.M
+)
 
 
 def policy_at(count):
@@ -104,7 +106,7 @@ class History:
             result = evaluator.evaluate(policy_at(count))
         return (
             round(result.metrics["rollout/success"] * episodes),
-            result.metrics["val/energy_score"],
+            result.metrics["val/robust_action_error"],
             evaluator.scales[""],
         )
 
