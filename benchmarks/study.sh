@@ -19,8 +19,8 @@ done
 lightning-vla-eval evaluate "$out/runs/keypoint" --episodes 100 --max_examples 0 \
   --sweep camera_jitter=0.005,0.01,0.015,0.02,0.03 --output "$out/sweep"
 
-for seed in 0 1 2; do train many $seed many; done
-for seed in 0 1; do train few $seed many few; done
+train many 0 many
+train few 1 many few
 
 # The ground truth for selection. The replays draw on the episodes that training played.
 for run in many/seed_0 few/seed_1; do

@@ -141,4 +141,4 @@ def test_a_watcher_goes_on_in_its_own_units():
     assert scores[16].run == before["run"]
     report = build_report(["watched"])
     assert report.curves[0].steps == [4, 8, 12, 16] and "robust_action_error" not in report.curves[0].agreements
-    assert "Steps 4, 8, 12 have no robust action error" in " ".join(report.notes)
+    assert "Steps 4, 8 are not ranked" in " ".join(report.notes)

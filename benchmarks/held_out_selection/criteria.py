@@ -17,17 +17,24 @@ def _geometric_mean(values: np.ndarray) -> float:
     return np.exp(np.log(values + 0.03).mean())
 
 
+def _motion(chunks: np.ndarray, degree: int) -> np.ndarray:
+    """About its mean, of a polynomial through each chunk that has no padding."""
+    powers = np.vander(np.linspace(-1, 1, chunks.shape[2]), degree + 1)
+    return np.nanmean(np.var(powers @ np.linalg.pinv(powers) @ chunks, axis=2).mean(axis=2) ** 0.5)
+
+
 def other_definitions(samples: np.ndarray, target: np.ndarray) -> dict[str, float]:
     distances = lengths(samples - target)
-    motion, demonstrated = (lengths(each - np.nanmean(each, axis=2, keepdims=True)) for each in (samples, target))
-    roots, shortfall = np.sqrt(distances).mean() ** 2, max(0, demonstrated.mean() - motion.mean())
+    roots = np.sqrt(distances).mean() ** 2
+    shortfalls = {degree: max(0, _motion(target, degree) - _motion(samples, degree)) for degree in (1, 2, 7)}
     return {
         "geometric mean": _geometric_mean(distances),
         "median": np.median(distances),
         "geometric mean, executed steps": _geometric_mean(lengths((samples - target)[:, :, :EXECUTED])),
         "geometric mean, nearest sample": _geometric_mean(distances.min(axis=1)),
-        "geometric mean, each chunk's shortfall": _geometric_mean(distances + 8 * (demonstrated - motion).clip(0)),
-        **{f"ours with weight {weight}": roots + weight * shortfall for weight in (0, 2, 8)},
+        "ours, with the motion of a line": roots + 4 * shortfalls[1],
+        "ours, with all motion": roots + 4 * shortfalls[7],
+        **{f"ours, with weight {weight}": roots + weight * shortfalls[2] for weight in (0, 2, 8)},
     }
 
 

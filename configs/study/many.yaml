@@ -1,4 +1,4 @@
-# Curves: 16 checkpoints, each with held-out scores and 200 episodes in distribution.
+# For selection: 16 checkpoints, each with 200 episodes in distribution.
 data:
   init_args:
     batch_size: 64
@@ -7,7 +7,6 @@ trainer:
   callbacks:
     - class_path: lightning_vla_eval.VLAEvalCallback
       init_args:
-        action_scale: null  # both dimensions are velocities from -1 to 1
         rollouts:
           suite:
             class_path: lightning_vla_eval.suites.Tabletop

@@ -1,9 +1,10 @@
 """A run's held-out curves: how they rank its checkpoints, and how well that agrees with success."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,7 +50,7 @@ class Curves:
         success: the reference condition's row at those of the steps that have one, all under one protocol.
         agreements: for each metric, over the steps of ``success``. Empty where those are too few.
         contraction: the warning of :func:`contraction`, if there is one.
-        ranking: of the steps. None where the run has no robust action error.
+        ranking: of the steps that have a robust action error on the latest held-out data, if any do.
         details: of each of ``steps``.
         run: the run's id.
         comparable: the metrics of ``RANKED`` that every step has, be it as NaN. An older run lacks some at first.
@@ -97,7 +98,10 @@ def run_curves(
         seeds: what each run's training seed is called.
     """
     histories: dict[tuple[str, str | None, str], list[HeldOutScores]] = defaultdict(list)
-    for record in sorted(_comparable_scores(scores), key=lambda record: record.step):
+    unclear = runs_without_steps(scores)
+    for record in sorted(
+        _comparable_scores([each for each in scores if each.run not in unclear]), key=attrgetter("step")
+    ):
         for loader, part in _by_loader(record).items():
             histories[record.run, record.name, loader].append(part)
     played = defaultdict(list)
@@ -112,6 +116,12 @@ def run_curves(
         found.append(_curves(label, seeds[run], history, played[run, name], reference))
     order = sorted_seeds(set(seeds.values()))
     return sorted(found, key=lambda curves: (order.index(curves.seed), curves.label))
+
+
+def runs_without_steps(scores: Sequence[HeldOutScores]) -> set[str]:
+    """The runs of which several files were scored at step 0, which stands for unknown. They have no curves."""
+    files = {(record.run, record.checkpoint) for record in scores if record.checkpoint and record.step == 0}
+    return {run for run, count in Counter(run for run, _ in files).items() if count > 1}
 
 
 def _comparable_scores(scores: Sequence[HeldOutScores]) -> list[HeldOutScores]:
@@ -159,9 +169,14 @@ def _curves(
         for metric, series in values.items()
         if len(rates) >= LEAST_CHECKPOINTS and np.isfinite(series).any()
     }
-    # Steps from before the run had this score are unknown, and must not read as diverged.
-    ranked = [record for record in history if f"val/{ROBUST}" in record.scores]
-    ranking, details = rank_checkpoints(ranked) if ranked else None, [record.by_loader[""] for record in history]
+    # Steps from before the run had this score, or its present data, are unknown, and must not read as diverged.
+    details = [record.by_loader[""] for record in history]
+    ranked = [
+        record
+        for record, detail in zip(history, details, strict=True)
+        if f"val/{ROBUST}" in record.scores and detail.examples == details[-1].examples
+    ]
+    ranking = rank_checkpoints(ranked) if ranked else None
     return Curves(
         label, seed, steps, scores, success, agreements, contraction(history), ranking, details, history[0].run, whole
     )

@@ -47,8 +47,8 @@ def score_terms(wins: ArrayLike, trials: ArrayLike, other_wins: ArrayLike, other
     weight, pooled = n * m / (n + m), (a + b) / (n + m)
     if_equal = weight * pooled * (1 - pooled) * (n + m) / (n + m - 1)
     # Where the sides differ in size and in rate, the pooled rate understates the noise of the smaller side.
-    apart = weight**2 * (a * (n - a) / n**2 / np.maximum(n - 1, 1) + b * (m - b) / m**2 / np.maximum(m - 1, 1))
-    return np.stack([a - n * pooled, np.maximum(if_equal, apart), weight])
+    apart = weight**2 * sum((won + 1) * (size - won + 1) / (size + 2) ** 2 / size for won, size in ((a, n), (b, m)))
+    return np.stack([a - n * pooled, np.where(n == m, if_equal, np.maximum(if_equal, apart)), weight])
 
 
 def boundary(variance: ArrayLike, comparisons: int = 1) -> np.ndarray:

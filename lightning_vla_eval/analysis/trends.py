@@ -1,6 +1,7 @@
 """Finds trends in a run's held-out curves that make one of them mislead."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.stats import kendalltau
@@ -16,13 +17,29 @@ _LEAST_CHANGE_IN_JITTERS = 3.5
 _TREND_LEVEL = 0.01
 
 
-def parting(history: Sequence[HeldOutScores]) -> str | None:
-    """A warning for a run that monitors the energy score, where the robust action error disagrees with it.
+def parting(monitor: str, history: Sequence[HeldOutScores]) -> str | None:
+    """A warning where the monitored key is an energy score, and the robust action error disagrees with it.
 
     That is where, at the last two passes, the energy score is 2% above its lowest value and the robust action error 2%
     below what it was then.
     """
-    return _in_any_loader(_parting, history)
+    if not (parts := re.fullmatch(r"(.*?)(val/energy_score(?:_executed)?(/.*)?)", monitor)):
+        return None
+    history, keys = sorted(history, key=lambda record: record.step), (parts[2], _ROBUST + (parts[3] or ""))
+    values = np.array([[record.scores.get(key, np.nan) for key in keys] for record in history])
+    usable = np.min(values, axis=1) > 0
+    if not usable[-1]:
+        return None
+    start = int(np.where(usable, values[:, 0], np.inf).argmin())
+    energy, robust = (values[-2:] / values[start] - 1).T
+    if not (energy.min() >= _LEAST_CHANGE and robust.max() <= -_LEAST_CHANGE):
+        return None
+    return (
+        f"This run keeps its checkpoint by {monitor}, which has risen {energy[-1]:.0%} since step "
+        f"{history[start].step}, while the robust action error has fallen {-robust[-1]:.0%}. The policy is narrowing "
+        "on to demonstrated actions: its distribution gets worse, but it tends to succeed more often. To choose "
+        f"a checkpoint for the robot, monitor {parts[1]}{keys[1]}, and keep the later ones."
+    )
 
 
 def contraction(history: Sequence[HeldOutScores]) -> str | None:
@@ -32,10 +49,13 @@ def contraction(history: Sequence[HeldOutScores]) -> str | None:
     run's. Since the lowest energy score, over five passes or more, each of the three curves must show a steady trend
     that is large beside its own jitter.
     """
-    return _in_any_loader(_contraction, history)
+    ordered = sorted(history, key=lambda record: record.step)
+    # With several validation loaders, each key ends in its loader's name.
+    endings = {key.removeprefix(_ENERGY) for record in ordered for key in record.scores if key.startswith(_ENERGY)}
+    return next(filter(None, (_in_loader(ordered, ending) for ending in sorted(endings))), None)
 
 
-def _contraction(history: Sequence[HeldOutScores], ending: str) -> str | None:
+def _in_loader(history: Sequence[HeldOutScores], ending: str) -> str | None:
     """The warning of :func:`contraction` for the loader whose keys end in ``ending``."""
     values = np.array([[record.scores.get(key + ending, np.nan) for key in _DIRECTIONS] for record in history])
     usable = np.isfinite(values).all(axis=1)
@@ -68,29 +88,3 @@ def _rises(curve: np.ndarray, start: int) -> bool:
     level = _TREND_LEVEL * (_LEAST_POINTS / len(curve)) ** 2
     is_steady = kendalltau(range(len(since)), since, alternative="greater").pvalue < level
     return bool(is_steady and since[-1] >= np.median(since))
-
-
-def _in_any_loader(
-    find: Callable[[Sequence[HeldOutScores], str], str | None], history: Sequence[HeldOutScores]
-) -> str | None:
-    ordered = sorted(history, key=lambda record: record.step)
-    # With several validation loaders, each key ends in its loader's name.
-    endings = {key.removeprefix(_ENERGY) for record in ordered for key in record.scores if key.startswith(_ENERGY)}
-    return next(filter(None, (find(ordered, ending) for ending in sorted(endings))), None)
-
-
-def _parting(history: Sequence[HeldOutScores], ending: str) -> str | None:
-    values = np.array([[record.scores.get(key + ending, np.nan) for key in (_ENERGY, _ROBUST)] for record in history])
-    usable = np.min(values, axis=1) > 0
-    if not usable[-1]:
-        return None
-    start = int(np.where(usable, values[:, 0], np.inf).argmin())
-    energy, robust = (values[-2:] / values[start] - 1).T
-    if not (energy.min() >= _LEAST_CHANGE and robust.max() <= -_LEAST_CHANGE):
-        return None
-    return (
-        f"This run keeps its checkpoint by {_ENERGY}{ending}, which has risen {energy[-1]:.0%} since step "
-        f"{history[start].step}, while {_ROBUST}{ending} has fallen {-robust[-1]:.0%}. The policy is narrowing on to "
-        "demonstrated actions: its distribution gets worse, but it tends to succeed more often. To choose a checkpoint "
-        f"for the robot, monitor {_ROBUST}{ending}, and keep the later ones."
-    )

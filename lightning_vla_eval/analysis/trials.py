@@ -12,7 +12,11 @@ from lightning_vla_eval.analysis.curves import Agreement, Curves, agreement
 from lightning_vla_eval.analysis.sequential import Difference, Groups, sequential_difference
 from lightning_vla_eval.analysis.success import SuccessCounts, name_key
 
-_NUMBER = r"(\d+(?:\.\d+(?=k))?)(k?)(?!\d)"
+_NUMBER = r"(\d{1,3}(?:[, ]\d{3})+|\d+(?:\.\d+(?=k))?)(k?)(?!\d)"
+#: What differs between the names of one run's files, besides the step.
+_WITHIN_A_RUN = (
+    r"(?i)epoch[ =_-]?\d+|\w*(loss|error|score|mse|success)=[\d.]+|best|latest|last|final|\.(ckpt|pth?)|[\W_]"
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Trials:
 
     @property
     def leader(self) -> str:
-        """The checkpoint whose worst difference from another is best."""
+        """The checkpoint whose intervals against the others have the highest lower ends, so not a lucky newcomer."""
         return next(iter(self.totals))
 
 
@@ -84,9 +88,10 @@ def compare_trials(rows: Mapping[str, Sequence[SuccessCounts]]) -> Trials:
         elif difference := sequential_difference(unpaired, others_unpaired, count):
             pairings[one, other] = Pairing(difference, 0, 0, 0)
 
-    def merit(name: str) -> tuple[float, float]:
-        gaps = [pairings[name, other].difference.gap for other in rows if (name, other) in pairings]
-        return min(gaps, default=-1), totals[name].rate or 0
+    def merit(name: str) -> tuple[float, ...]:
+        found = [pairings[name, other].difference for other in rows if (name, other) in pairings]
+        lows = [each.low for each in found] + [-1] * (len(rows) - 1 - len(found))
+        return round(sum(lows), 9), round(sum(each.gap for each in found), 9), totals[name].low or 0
 
     return Trials({name: totals[name] for name in sorted(rows, key=merit, reverse=True)}, pairings)
 
@@ -105,20 +110,19 @@ def steps_named(names: Sequence[str], steps: Sequence[int]) -> dict[str, int]:
     """The step that each checkpoint's name gives, where that is one of ``steps`` and nothing speaks against it.
 
     Example:
-        >>> steps_named(["epoch=1-step=200.ckpt", "act_4k", "act_006000/model", "last.ckpt"], [200, 4000, 6000])
-        {'epoch=1-step=200.ckpt': 200, 'act_4k': 4000, 'act_006000/model': 6000}
+        >>> steps_named(["epoch=1-step=200.ckpt", "act_4k", "act_006000", "last.ckpt"], [200, 4000, 6000])
+        {'epoch=1-step=200.ckpt': 200, 'act_4k': 4000, 'act_006000': 6000}
     """
     found, runs = {}, set()
     for name in names:
         marked = [*re.finditer(rf"(?i)steps?[ =_-]?{_NUMBER}", name)]
-        bare = [] if re.search(r"(?i)ep(och)?[ =_-]?\d", name) else [*re.finditer(rf"(?i)(?<![\d.]){_NUMBER}", name)]
-        for number in (marked or bare)[-1:]:
-            if (step := round(float(number[1]) * (1000 if number[2] else 1))) in steps:
-                # What stands before the step names the run: a folder, or a prefix such as act_.
-                found[name], before = step, name[: number.start()]
-                runs.add("" if before.endswith(" / ") else re.sub(r"(?i)epoch[ =_-]?\d+|\w+=[\d.]+", "", before))
-    are_of_one_run = len({run.strip(" _-=/") for run in runs} - {""}) < 2
-    return found if are_of_one_run and len({*found.values()}) == len(found) else {}
+        bare = [*re.finditer(rf"(?i)(?<![\d.,]){_NUMBER}(?=$|/|\.[a-z]|[ _-]?steps?)", name)]
+        for number in (marked or ([] if re.search(r"(?i)ep(och)?[ =_-]?\d", name) else bare))[-1:]:
+            if (step := round(float(re.sub("[, ]", "", number[1])) * (1000 if number[2] else 1))) in steps:
+                # The rest of the name stands for the run: a folder, or a prefix such as act_.
+                found[name] = step
+                runs.add(re.sub(_WITHIN_A_RUN, "", name[: number.start()] + name[number.end() :]))
+    return found if len(runs - {""}) < 2 and len({*found.values()}) == len(found) else {}
 
 
 def track(trials: Trials, curves: Curves) -> Tracking | None:

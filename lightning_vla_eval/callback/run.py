@@ -72,14 +72,15 @@ class Run:
 
     @cached_property
     def _writer(self) -> RunWriter:
-        writer, energy = RunWriter(self._tracker.folder), f"{self.evaluator.empty_result.prefix}val/energy_score"
-        if any(str(each.monitor).startswith(energy) for each in monitors_of(self._trainer)):
-            writer.trends.append(self._parting)
+        writer = RunWriter(self._tracker.folder)
+        writer.trends += [self._parting] * any("energy" in str(each.monitor) for each in monitors_of(self._trainer))
         return self.undo.enter_context(writer)
 
     def _parting(self, history: Sequence[HeldOutScores]) -> str | None:
         """The warning that the monitored energy score misleads. The state keeps a resumed run from repeating it."""
-        if self._state.get("curves_parted") or not (finding := parting(history)):
+        monitored = [each.monitor for each in monitors_of(self._trainer) if each.monitor in self.modes]
+        finding = next(filter(None, (parting(key, history) for key in monitored)), None)
+        if self._state.get("curves_parted") or not finding:
             return None
         self._state["curves_parted"] = True
         return finding

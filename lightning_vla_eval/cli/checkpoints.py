@@ -180,7 +180,8 @@ def _print_rankings(selection: study.Selection, folder: Path) -> None:
     notes = [f"The first loader, {next(iter(selection.rankings))}, chooses."] if len(selection.rankings) > 1 else []
     for note in (*notes, *(caution for caution in result.cautions if caution != selection.mismatch)):
         _say(f"Note: {note}")
-    _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))} --output report.html")
+    if sum(each.checkpoint.step == 0 for each in selection.entrants) < 2:  # the report goes by steps
+        _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))} --output report.html")
 
 
 def _print_rounds(selection: study.Selection) -> None:

@@ -12,6 +12,7 @@ from lightning_vla_eval.report.choice import Choice
 from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.data_formats import as_csv, as_json
 from lightning_vla_eval.report.escaping import printable
+from lightning_vla_eval.report.overview import overview
 from lightning_vla_eval.report.text_formats import as_latex, as_markdown, console, print_reports
 
 
@@ -87,8 +88,15 @@ def report(
         sys.stdout.write(render(reports, "json" if json else format))
     else:
         print_reports(reports, console())
-    for line in [*(note for each in reports for note in each.notes if format == "csv"), *written]:
+    for line in [*(_beside_csv(reports) if format == "csv" else ()), *written]:
         print(printable(line), file=sys.stderr)
+
+
+def _beside_csv(reports: Sequence[Report]) -> list[str]:
+    """The verdicts and notes, for which a CSV has no room."""
+    top = overview(reports)
+    verdicts = [table.verdict for table in top.tables if table.verdict]
+    return [*dict.fromkeys([*verdicts, *top.notes, *(note for each in top.sections for note in each.notes)])]
 
 
 def render(reports: Sequence[Report], format: str) -> str:

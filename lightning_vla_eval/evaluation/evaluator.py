@@ -268,7 +268,10 @@ class Evaluator:
         """Put the policy in eval mode, and choose the held-out subsets where the loaders are new."""
         loaders, ranks = self._loaders(), self.distributed
         if not loaders and not self.runner:
-            raise InputError("There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both.")
+            raise InputError(
+                "There is nothing to evaluate: give held-out data as dataloader, or rollouts, or both. A command takes "
+                "them from --config, and a simulator also from --suite."
+            )
         context = context or InferenceContext.of(policy, progress=no_progress if ranks.rank else progress_bar)
         with context.evaluating(policy), ranks.rank_zero_buffers(context.networks):
             self._held_out.choose(loaders, flatten_loaders(self.training_dataloader), self.max_examples, ranks, context)

@@ -66,9 +66,9 @@ class RobustActionError(ObservationMean):
     """The error to choose a checkpoint by. It is lowest on the data's modes, and not at their mean.
 
     For samples ``x`` and their targets ``y`` it is ``(mean sqrt(d(x, y)))^2 + 4 max(0, mean m(y) - mean m(x))``.
-    ``d`` is the root mean square of a difference. The motion ``m`` is that of a chunk about its own mean over the
-    steps. The first term forgives a sample on another valid mode. The second counts against a policy that moves less
-    than the demonstrations, as one does that is undertrained or that averages their modes.
+    ``d`` is the root mean square of a difference. The motion ``m`` is that of a parabola through a chunk's
+    steps, about its mean. The first term forgives a sample on another valid mode. The second counts against a policy
+    that moves less than the demonstrations, as one does that is undertrained or that averages their modes.
 
     ``update`` and ``forward`` take ``samples`` ``(B, S, H, ...)``, ``target`` ``(B, H, ...)``, and an optional boolean
     ``mask`` of the target's shape or a leading part of it, True where a value counts. ``compute`` returns a scalar in

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_vla_eval._arguments import InputError
-from lightning_vla_eval.analysis.curves import LEAST_CHECKPOINTS, Curves, run_curves
+from lightning_vla_eval.analysis.curves import LEAST_CHECKPOINTS, Curves, run_curves, runs_without_steps
 from lightning_vla_eval.analysis.success import Seed, listed, seeds_of
 from lightning_vla_eval.analysis.summary import ComparedCondition, ConditionSummary, Part, breakdown, compare, summarise
 from lightning_vla_eval.records import REFERENCE
@@ -139,7 +139,7 @@ def _cautions(report: Report) -> list[str]:
         notes.append(f"The simulator broke in {errors} episodes. They count in no rate and no gap.")
     if source.refusal:
         notes.append(f"This model has no table. {source.refusal}")
-    elif not source.results and not any(curves.ranking for curves in report.curves):
+    elif not source.results and report.curves and not any(curves.ranking for curves in report.curves):
         notes.append("There are no rollouts here, and no robust action error to rank by. `select` computes it.")
     elif (
         source.results and any(len(c.steps) > 1 for c in report.curves) and not any(c.agreements for c in report.curves)
@@ -149,9 +149,14 @@ def _cautions(report: Report) -> list[str]:
         ranked = {each.step for each in curves.ranking.standings} if curves.ranking else {*curves.steps}
         if unranked := [step for step in curves.steps if step not in ranked]:
             notes.append(
-                f"({curves.label}) Steps {listed(unranked)} have no robust action error, and are not ranked. "
-                "`select` computes it."
+                f"({curves.label}) Steps {listed(unranked)} are not ranked, as they have no robust action error on the "
+                "latest held-out data. `select --config` scores any checkpoints on the same data."
             )
+    if runs_without_steps(source.model.runs.scores):
+        notes.append(
+            "Several checkpoints give no step, so their held-out scores are not shown. `select` ranks them by file. "
+            "For a page, put the step in each name, as in step=4000.pt."
+        )
     notes += [f"({curves.label}) {curves.contraction}" for curves in report.curves if curves.contraction]
     return notes
 

@@ -14,14 +14,16 @@ from lightning_vla_eval.report.sheet import MODEL_COLUMNS, Warn, read_tables, re
 from lightning_vla_eval.report.sheet_rows import LABELS, result_rows
 
 _CELL = ["condition", "seed", "task", "start"]
+_READ = (*LABELS, *_CELL, "axis", "trial", "successes", "episodes")
 #: Further columns that may not vary within a model, since its rows would then be of different evaluations.
 _NEVER_POOLED = ("step", "split", "protocol")
-#: Further columns that may describe a condition or a seed, but as often show different evaluations.
-_SUSPECT = re.compile(
-    "step|epoch|iteration|suite|task_group|benchmark|dataset|env|environment|simulator|robot|lr|learning_rate|"
-    "batch_size|architecture|backbone|agent|algorithm|variant|config|max_steps|exp|experiment|run|"
-    "(exp|experiment|run|model)_(name|id|type|variant)|setup|setting"
+#: Further columns that show other weights, where they vary.
+_OF_WEIGHTS = (
+    "step|epoch|iteration|dataset|lr|learning_rate|batch_size|architecture|backbone|agent|algorithm|variant|config|"
+    "weights|exp|experiment|((exp|experiment|run|model|policy)_)?version|(exp|experiment|run|model|policy)_(name|id|type|variant)"
 )
+#: With those, the columns that may describe a condition or a seed, but as often show different evaluations.
+_SUSPECT = f"{_OF_WEIGHTS}|suite|task_group|benchmark|env|environment|simulator|robot|max_steps|run|setup|setting"
 
 
 def read_counts(path: Path, warn: Warn = warnings.warn) -> dict[str, list[SuccessCounts]]:
@@ -51,7 +53,7 @@ def read_counts(path: Path, warn: Warn = warnings.warn) -> dict[str, list[Succes
 
 def _models(table: pd.DataFrame, are_trials: bool, warn: Warn) -> dict[str, list[SuccessCounts]]:
     labels = [name for name in (*LABELS, "seed") if name in table]
-    if are_trials and "seed" in table and "start" not in table and not table.duplicated(labels).any():
+    if are_trials and "seed" in table and "start" not in table and table.groupby(labels).size().median() <= 2:
         table = table.rename(columns={"seed": "start"})  # a seed for each trial is its scene's
     table = table.reindex(columns=[*dict.fromkeys([*table, *LABELS, *_CELL, "axis"])], fill_value="")
     for column in labels:
@@ -59,6 +61,12 @@ def _models(table: pd.DataFrame, are_trials: bool, warn: Warn) -> dict[str, list
             raise refusal(table[is_blank].iloc[0], f"the {column} is empty.")
     table = table.assign(condition=table["condition"].replace("", REFERENCE), seed=table["seed"].map(_seed))
     found, groups = {}, table.groupby(_model_names(table, are_trials), sort=False)
+    if (
+        are_trials
+        and len(groups) == 1
+        and (others := [name for name in table if name not in _READ and _has_few_values(table[name])])
+    ):
+        warn(f"the trials are read as one checkpoint's. If {' or '.join(others)} tells some apart, name it checkpoint.")
     for name, rows in groups:
         whose = f"for {name}, " if len(groups) > 1 else ""
         try:
@@ -80,14 +88,30 @@ def _model_names(table: pd.DataFrame, are_trials: bool) -> pd.Series:
         # Names such as act/seed_0.ckpt and act/seed_1.ckpt are of one model.
         masked = names.combine(table["seed"], lambda name, seed: re.sub(_named_seed(seed), r"\1*", name))
         columns.append(masked if masked.nunique() < names.nunique() else names)
-    settings, models = [], max((names.nunique() for names in columns), default=1)
-    for name, cells in table.items() if (table["seed"] == UNKNOWN_SEED).all() else ():
-        # A setting has a few values. A column of the same name that numbers or times the trials has many.
-        most = len(table) / 2 / (1 if name == "step" else models)
-        if (_SUSPECT.fullmatch(name_key(name)) and cells.nunique() <= most) if are_trials else name == "step":
-            settings.append(f"{name} " + cells.mask(cells == "").ffill().fillna(""))
+    settings = [
+        f"{name} " + cells.mask(cells == "").ffill().fillna("")
+        for name, cells in table.items()
+        if (table["seed"] == UNKNOWN_SEED).all()
+        and (_names_weights(table, name, columns) if are_trials else name == "step")
+    ]
     shown = [names for names in (*columns, *settings) if names.nunique() > 1] or columns[:1]
     return pd.Series([" / ".join(parts) for parts in zip(*shown, strict=True)] or "", table.index)
+
+
+def _names_weights(table: pd.DataFrame, column: str, models: list[pd.Series]) -> bool:
+    """Whether a further column of single trials tells checkpoints apart."""
+    cells, key = table[column], name_key(column)
+    if key not in ("step", "steps"):
+        return bool(re.fullmatch(_OF_WEIGHTS, key)) or (key == "run" and not models and not cells.str.isdecimal().any())
+    if key == "step" and (not models or cells.groupby(models).nunique().max() == 1):
+        return True
+    # Or else it may be each trial's length, which has many values, or one for all the time-outs.
+    lost, won = ({*cells[table["successes"] == outcome]} for outcome in (0, 1))
+    return _has_few_values(cells) and not (len(lost) == 1 and lost.isdisjoint(won))
+
+
+def _has_few_values(cells: pd.Series) -> bool:
+    return 1 < cells.nunique() <= len(cells) / 3 and (cells != "").all()
 
 
 def _named_seed(seed: Seed) -> str:
@@ -95,7 +119,7 @@ def _named_seed(seed: Seed) -> str:
 
 
 def _one_model(rows: pd.DataFrame, are_trials: bool, warn: Warn) -> list[SuccessCounts]:
-    _check_further_columns(rows, warn)
+    _check_further_columns(rows, are_trials, warn)
     _check_repeats(rows, are_trials, warn)
     _check_tasks(rows, warn)
     # A blank axis repeats the one above.
@@ -116,16 +140,16 @@ def _one_model(rows: pd.DataFrame, are_trials: bool, warn: Warn) -> list[Success
     return counts
 
 
-def _check_further_columns(rows: pd.DataFrame, warn: Warn) -> None:
+def _check_further_columns(rows: pd.DataFrame, are_trials: bool, warn: Warn) -> None:
     for name, cells in rows.items():
         column, values = name_key(name), cells[cells != ""].drop_duplicates()
-        if len(values) > 1 and column in _NEVER_POOLED:
+        if len(values) > 1 and column in _NEVER_POOLED and not (are_trials and column == "step"):
             raise refusal(
                 rows.loc[values.index[1]],
                 f"{column} is {values.iloc[1]}, but {values.iloc[0]} above. They are never pooled: keep one, or name "
                 "the column model to show each apart.",
             )
-        if len(values) > 1 and _SUSPECT.fullmatch(column):
+        if len(values) > 1 and re.fullmatch(_SUSPECT, column):
             warn(
                 f"{column} varies ({listed(sorted(values))}), but the rows are read as one model's, evaluated in one "
                 "way. If they are not, name the column model."

@@ -94,7 +94,7 @@ def error_table(detail: HeldOutDetail, label: str) -> Table:
     if not detail.by_phase:
         caption += (
             " Phases and whole episodes need episode_index and frame_index in the batch, or Example(episode=..., "
-            "frame=...), and five examples of an episode."
+            "frame=...), five examples of an episode, and no two episodes of one number."
         )
     header = ["by", "highest", "its error", "lowest", "its error"]
     return Table(f"Where the error lies: {label}", header, rows, 1, caption, _starts(detail))
@@ -103,14 +103,12 @@ def error_table(detail: HeldOutDetail, label: str) -> Table:
 def _starts(detail: HeldOutDetail) -> str:
     if not detail.first_frames:
         return ""
-    text = (
-        f"The demonstrated actions change within the first chunk in {detail.moving} of {detail.first_frames} episodes."
-    )
+    text = f"The demonstrated actions clearly change in the first chunk of {detail.moving} of {detail.first_frames} episodes."
     if detail.start_rate is not None:
         text += f" There the policy starts to move in {detail.start_rate:.0%} of its samples."
         text += " It may never leave its rest pose on the robot." if detail.start_rate < 0.5 else ""
     if detail.moving < detail.first_frames / 2:
-        text += " If the others begin idle, trim those frames: a policy can learn from them to wait for ever."
+        text += " If the robot stands still in the others, trim those frames: they teach a policy to wait."
     return text
 
 

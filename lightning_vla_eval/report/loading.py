@@ -186,7 +186,13 @@ def _counts_by_model(contents: Sequence[Contents]) -> dict[str, list[SuccessCoun
     counts: dict[str, list[SuccessCounts]] = {}
     for each in contents:
         for name, rows in each.counts.items():
-            counts.setdefault(name or str(each.path) * are_apart, []).extend(rows)
+            known = counts.setdefault(name or str(each.path) * are_apart, [])
+            if {(row.condition, row.seed) for row in known} & {(row.condition, UNKNOWN_SEED) for row in rows}:
+                raise InputError(
+                    f"{name} stands in {each.path} and in an earlier file, and files are never pooled. If they hold "
+                    "different trials, join them into one table."
+                )
+            known += rows
     return counts
 
 

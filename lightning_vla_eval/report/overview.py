@@ -22,7 +22,7 @@ def overview(reports: Sequence[Report]) -> Overview:
     """A checkpoint that was tried under one condition needs no section, as the trials' table says it all."""
     if (found := trial_report(reports)) is None:
         return Overview(_models(reports), [], [*reports])
-    brief = [each for each in reports if each.source.is_counted and len(each.conditions) == 1 and not each.baseline]
+    brief = [each for each in reports if each.source.is_counted and len(each.conditions) == 1]
     sections = [each for each in reports if not any(each is other for other in brief)]
     notes = dict.fromkeys(note for each in brief for note in each.notes if note != SINGLE_SEED)
     return Overview([*trial_tables(found), *_models(sections)], [*found.notes, *notes], sections)

@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -18,8 +18,8 @@ MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 2_000_000, 10_000, 200
 MODEL_COLUMNS = ("model", "policy", "method", "checkpoint")
 #: The columns that may give a row's successes, the surest first.
 SUCCESS_COLUMNS = ("successes", "success", "success_percent", "success_rate", "rate")
-#: Each column that is read, with a pattern of its other headings.
-_COLUMNS = {name: f"{name}_(name|id)" for name in (*MODEL_COLUMNS, "task")} | {
+#: Each column that is read, with a pattern of its other headings, or several of which the surest is first.
+_COLUMNS: dict[str, Sequence[str]] = {name: f"{name}_(name|id)" for name in (*MODEL_COLUMNS, "task")} | {
     "checkpoint": "(checkpoint|ckpt)(_(name|id|path|file|step))?",
     "condition": "conditions",
     "axis": "axes",
@@ -27,10 +27,14 @@ _COLUMNS = {name: f"{name}_(name|id)" for name in (*MODEL_COLUMNS, "task")} | {
     "step": "(global|train|training)_steps?",
     "episodes": "trials|rollouts|attempts|(n|num)_(episodes|trials|rollouts)",
     "trial": r"(trial|episode|attempt|rollout)(_?(#|no\.?|number|id|index|ix))?",
-    "start": r"(start|starting|init|initial|object|cube|block)_(pos|position|pose|state|id|location|condition|config)"
-    r"|position|scene(_id)?|layout|placement|location|(env|scene|eval|episode)_seed",
+    "start": (
+        r"(start|starting|init|initial)_(pos|position|pose|state|id|location|condition|config)",
+        r"(object|cube|block)_(pos|position|pose|location)|(env|scene|eval|episode)_seed",
+        "position|scene(_id)?|layout|placement|location",
+    ),
     "successes": "(n|num)_success(es)?|success_count",
-    "success": r"(is_|task_)?(success|succeeded|successful|passed)\??(_?\((1/0|0/1|y/n|yes/no|true/false)\))?",
+    "success": r"(is_|task_)?(success|succeeded|successful|passed|pass)(\?|/fail(ure)?)?"
+    r"(_?\((?!%|pct|percent|rate).*\))?",
     "outcome": "result",
     "success_percent": r"(success(_rate)?|sr|rate)_?[(\[]?(%|pct|percent)[)\]]?|(%_?|pc_|pct_|percent_)success",
     "success_rate": "sr",
@@ -45,7 +49,7 @@ Warn = Callable[[str], object]
 
 
 def read_tables(path: Path) -> dict[str, pd.DataFrame]:
-    """The table of each worksheet that has a header, by its name, or a text file's under ``""``.
+    """The table of each visible worksheet that has a header, by its name, or a text file's under ``""``.
 
     Cells are text, and ``""`` where empty. A row's label says where it stands, such as ``"line 5"``.
     """
@@ -84,7 +88,9 @@ def _read_workbook(path: Path) -> dict[str, pd.DataFrame]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED_BYTES:
                 raise InputError("this workbook is too large. Save the table alone as CSV.")
-        return pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl", nrows=2**16)
+        with pd.ExcelFile(path, engine="openpyxl") as file:
+            shown = [sheet.title for sheet in file.book.worksheets if sheet.sheet_state == "visible"]
+            return pd.read_excel(file, shown, header=None, dtype=str, na_filter=False, nrows=2**16)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise InputError(f"this is no whole Excel workbook ({error}). Save the table as xlsx or as CSV.") from None
 
@@ -126,8 +132,9 @@ def _headings(cells: Iterable[str]) -> list[str]:
     """The cells as names of columns. Another heading stands for a column only where its own name is absent."""
     keys = [name_key(cell.strip("#*: \ufeff")) for cell in cells]
     for name, others in _COLUMNS.items():
-        if name not in keys and (other := next((key for key in keys if re.fullmatch(others, key)), None)):
-            keys[keys.index(other)] = name
+        for pattern in [others] if isinstance(others, str) else others:
+            if name not in keys and (other := next((key for key in keys if re.fullmatch(pattern, key)), None)):
+                keys[keys.index(other)] = name
     return keys
 
 
@@ -135,17 +142,33 @@ def _table(grid: pd.DataFrame, where: str) -> pd.DataFrame:
     """The rows below the header. Joined files may repeat it, and order their columns differently."""
     if grid.shape[1] > MOST_COLUMNS or not isinstance(grid.index, pd.RangeIndex):
         raise InputError(f"a table may have at most {MOST_COLUMNS} columns.")
-    grid = grid.set_axis([f"line {place + 1}{where}" for place in range(len(grid))])[_header(grid)[2] :]
-    width, grid = grid.iloc[0].count(), grid.fillna("").map(_clean)
+    grid, top = grid.set_axis([f"line {place + 1}{where}" for place in range(len(grid))]), _header(grid)[2]
+    width, whole = grid.iloc[top].count(), grid.fillna("").map(_clean)
+    grid = whole[top:]
     for _, row in grid[(grid.iloc[:, width:] != "").any(axis=1)].iterrows():
         if any(map(str.isdecimal, row)) and not row.iloc[0].startswith("#"):  # or else it is a remark
             raise refusal(row, f"there are more cells than headings: {_quoted(row)}. Quote a cell with a separator.")
+    # What stands beyond an empty column is another table, such as a summary.
+    ends = [at for at in range(width) if not any(grid.iloc[:, at]) and _has_results(grid.iloc[0, :at])]
+    grid = grid.iloc[:, : min(ends, default=None)]
     grid = grid[[bool("".join(cells).strip("-:= ")) for cells in grid.to_numpy()]]
     rows = grid.to_numpy()
     known = _COLUMNS.keys() & set(_headings(rows[0]))
     starts = [place for place, cells in enumerate(rows) if not any(map(str.isdecimal, cells)) or not place]
     starts = [place for place in starts if known <= set(_headings(rows[place]))]
-    return pd.concat([_block(grid[start:end]) for start, end in pairwise([*starts, len(grid)])]).fillna("")
+    blocks = [_block(grid[start:end]) for start, end in pairwise([*starts, len(grid)])]
+    above = [*whole[:top].to_numpy()[::-1], ()]
+    titles = [[*filter(None, cells)] for cells in (next(filter(any, above), ()), *rows[[at - 1 for at in starts[1:]]])]
+    if len(blocks) > 1 and known.isdisjoint((*MODEL_COLUMNS, "step")) and all(len(title) == 1 for title in titles):
+        # Tables that stand under each other, each below its title.
+        blocks = [block[: None if block is blocks[-1] else -1] for block in blocks]
+        blocks = [block.assign(checkpoint=title) for block, (title,) in zip(blocks, titles, strict=True)]
+    return pd.concat(blocks).fillna("")
+
+
+def _has_results(header: Iterable[str]) -> bool:
+    headings = {*_headings(header)}
+    return bool({"success", "outcome"} & headings or ({*SUCCESS_COLUMNS} & headings and "episodes" in headings))
 
 
 def _block(grid: pd.DataFrame) -> pd.DataFrame:

@@ -10,6 +10,8 @@ from lightning_vla_eval.report.content import Report
 from lightning_vla_eval.report.tables import METRIC_NAMES, Table, number, rate_cell
 
 _MOST_CHECKPOINTS = 50
+#: From fewer trials, the number of further ones would be a wild guess.
+_LEAST_TRIALS = 5
 
 
 @dataclass(frozen=True)
@@ -58,23 +60,33 @@ def verdict(trials: Trials) -> str:
     """In words: which checkpoint is better, or about how many more trials it would take to know."""
     leader, *others = trials.totals
     found = {name: trials.pairings[leader, name].difference for name in others if (leader, name) in trials.pairings}
-    beaten = [name for name, each in found.items() if each.is_settled and each.gap > 0]
+    beaten = [name for name in others if _beats(trials, leader, name)]
     sentences = [f"{leader} is better than {listed(beaten, 50)}."] if beaten else []
-    for name, each in found.items():
-        if each.is_settled and each.gap < 0:  # on other starts than those that make the leader
-            sentences.append(f"{name} is better than {leader}.")
+    for name in others:
+        theirs = [other for other in trials.totals if other not in beaten and _beats(trials, name, other)]
+        sentences += [f"{name} is better than {listed(theirs, 50)}."] if theirs else []
     if still_open := [name for name, each in found.items() if not each.is_settled]:
-        closest = found[name := min(still_open, key=lambda name: found[name].gap)]
         sentences.append(f"Between {leader} and {listed(still_open)} it is not settled.")
-        sentences.append(
-            f"If the rates stay as they are, about {_rounded(closest.further)} more trials of each would separate it "
-            f"from {name}."
-            if closest.further and closest.gap > 0
-            else f"It is so level with {name} that {MOST_FURTHER_TRIALS:,} more trials of each might not separate them."
-        )
+        if tried := [name for name in still_open if min(found[name].trials) >= _LEAST_TRIALS]:
+            closest = found[name := min(tried, key=lambda name: abs(found[name].gap))]
+            sentences.append(_outlook(closest.further, name))
+        else:
+            sentences.append(f"Give each at least {_LEAST_TRIALS} trials to see how many more it would take.")
     if apart := [name for name in others if name not in found]:
         sentences.append(f"{leader} shares no condition and task with {listed(apart)}, so they are not compared.")
     return " ".join(sentences)
+
+
+def _outlook(further: int | None, rival: str) -> str:
+    if not further:
+        return f"It is so level with {rival} that {MOST_FURTHER_TRIALS:,} more trials of each might not separate them."
+    trials = f"{_rounded(further)} more trial{'s' * (further > 1)}"
+    return f"If the rates stay as they are, about {trials} of each would separate it from {rival}."
+
+
+def _beats(trials: Trials, one: str, other: str) -> bool:
+    pairing = trials.pairings.get((one, other))
+    return bool(pairing and pairing.difference.is_settled and pairing.difference.gap > 0)
 
 
 def _rounded(trials: int) -> int:
@@ -108,6 +120,7 @@ def _difference(pairing: Pairing | None) -> list[str]:
         return [""] * 4
     found = pairing.difference
     further = f"over {MOST_FURTHER_TRIALS:,}" if found.further is None else str(_rounded(found.further) or "settled")
+    further = further if found.is_settled or min(found.trials) >= _LEAST_TRIALS else "unknown"
     starts = f"{pairing.lost}/{pairing.gained} of {pairing.starts}" if pairing.starts else "not paired"
     return [number(found.gap, "+.2f"), f"{number(found.low, '+.2f')} to {number(found.high, '+.2f')}", further, starts]
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -75,7 +75,7 @@ class RunWriter:
         self._unwritten: deque[Evaluation | HeldOutScores] = deque(maxlen=_MOST_UNWRITTEN)
         self._history: deque[HeldOutScores] = deque(maxlen=_LONGEST_HISTORY)
         #: The trends to warn of. Each is removed once it has been found.
-        self.trends = [contraction]
+        self.trends: list[Callable[[Sequence[HeldOutScores]], str | None]] = [contraction]
         self._has_bands = False
 
     def __enter__(self) -> "RunWriter":

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -29,8 +30,6 @@ from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 
 #: How many checkpoints may fail to fit the model, with none that does, before the config is blamed.
 _MOST_MISFITS = 3
-
-_ENERGY = "val/energy_score"
 
 
 @dataclass(frozen=True)
@@ -211,7 +210,7 @@ class _Watcher:
     def _default_held_out_key(self) -> str:
         """A watcher that began on the energy score goes on with it, so that its best stays comparable."""
         began = (self.state.settings or {}).get("monitor")
-        return began if began == _ENERGY else "val/robust_action_error"
+        return began if began == "val/energy_score" else "val/robust_action_error"
 
     def _plan(self, copy: Path, origin: Path) -> tuple[Plan, files.Checkpoint]:
         """The plan for a copy, whose checkpoint has the identity of its original."""
@@ -285,7 +284,7 @@ class _Watcher:
         if self._scorer is None or self._scorer[0] != how:
             self._stack.close()
             self._scorer = how, self._stack.enter_context(closing(CheckpointScorer(plan, self._folder)))
-            self._scorer[1].writer.trends += [parting] if monitor.startswith(_ENERGY) else []
+            self._scorer[1].writer.trends.append(partial(parting, monitor))
         of_the_key = {key: value for key, value in how.items() if key != "data" or not monitor.startswith("rollout/")}
         return self._scorer[1], files.digest_of([json.dumps(of_the_key, sort_keys=True).encode()])
 

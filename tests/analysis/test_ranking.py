@@ -1,12 +1,14 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from lightning_vla_eval.analysis.ranking import rank_checkpoints
 from lightning_vla_eval.analysis.trends import parting
-from lightning_vla_eval.records import HeldOutDetail, HeldOutScores
+from lightning_vla_eval.records import HeldOutDetail, HeldOutScores, RecordWriter
 from lightning_vla_eval.report.held_out_tables import ranking_table
+from tests.analysis.records import build_report
 
 ROBUST = "robust_action_error"
 
@@ -64,4 +66,21 @@ def test_other_examples_or_unnamed_episodes_give_no_interval():
 def test_the_curves_part_only_where_they_go_opposite_ways(energy, robust, parts):
     pairs = enumerate(zip(energy, robust, strict=True))
     history = [HeldOutScores("run", None, at, 0, {"val/energy_score": a, f"val/{ROBUST}": b}) for at, (a, b) in pairs]
-    assert bool(parting(history)) == parts
+    assert ("monitor ema/val/robust_action_error," in (parting("ema/val/energy_score", history) or "")) == parts
+    assert parting("val/energy_score/other", history) is parting("val/action_mse", history) is None
+
+
+def test_steps_on_other_held_out_data_are_named_and_not_ranked():
+    for step, examples in ((1, "old"), (2, "new"), (3, "new")):
+        RecordWriter("run").add(record(step, [9 / step, 10 / step], examples=examples))
+    report = build_report(["run"])
+    assert [each.step for each in report.curves[0].ranking.standings] == [3, 2] and "Steps 1 are not" in report.notes[
+        -1
+    ]
+
+
+def test_files_without_a_step_do_not_stand_in_for_each_other():
+    for size in (1, 2):
+        RecordWriter("run").add(replace(record(0, [size, size]), checkpoint=f"digest {size}"))
+    report = build_report(["run"])
+    assert not report.curves and "give no step" in report.notes[-1]

@@ -1,6 +1,7 @@
 """Where the error lies: each test plants an error in one place, and must find it there."""
 
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from lightning_vla_eval import Evaluator, RunWriter, SamplerPolicy, VLAEvalCallback
 from lightning_vla_eval.records import read_scores
@@ -106,6 +107,31 @@ def test_a_policy_that_stays_at_rest_is_found_in_either_convention(convention, b
         12,
         rate,
     )
+
+
+@pytest.mark.parametrize(
+    ("offset", "jitter", "gain", "rate"), [(2, 0, 0, 0), (0, 0.3, 0, 0), (torch.inf, 0, 1, 0), (2, 0.3, 1, 1)]
+)
+def test_holding_a_pose_that_is_a_little_off_is_no_start(offset, jitter, gain, rate):
+    torch.manual_seed(0)
+    time = (torch.arange(100)[:, None] + torch.arange(16)).clamp(max=99)[..., None] / 99
+    action = (30 + 40 * torch.randn(5, 1, 1, 6).sign() * (3 * time**2 - 2 * time**3)).flatten(0, 1)  # it eases in
+    labels = {"episode_index": torch.arange(500) // 100, "frame_index": torch.arange(500) % 100}
+    batch = {"chunk": action[:, :1].lerp(action, gain) + offset, "action": action, **labels}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The policy gave non-finite")
+        result = evaluate(SamplerPolicy(lambda x, noise: x["chunk"] + jitter * noise, noise_shape=(16, 6)), [batch])
+    assert (result.details[""].moving, result.details[""].start_rate) == (5, rate)
+
+
+def test_frames_that_are_unusable_or_claimed_twice_cost_only_the_parts_that_need_them():
+    class Named(Episodes):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"frame_index": f"f{index}"}
+
+    for data in (Named(), ConcatDataset([Episodes(), Episodes((90,) * 6)])):
+        detail = evaluate(demonstrator(), data, max_examples=200).details[""]
+        assert detail.by_step and detail.by_phase == detail.traces == []
 
 
 def test_the_standard_error_of_the_robust_error_is_that_of_a_jackknife_over_episodes():

@@ -35,8 +35,15 @@ def by_definition(name, samples, target, mask=None, distance="rms", bandwidth=1.
 
 
 def motion(chunk, keep):
-    chunk = np.ma.masked_array(chunk.double().numpy(), ~keep)
-    return np.sqrt(((chunk - chunk.mean(axis=0)) ** 2).mean()) if chunk.ndim > 1 else 0
+    squares = 0
+    for values, counts in (
+        zip(*(each.reshape(len(keep), -1).T for each in (chunk.double().numpy(), keep)), strict=True)
+        if keep.ndim > 1
+        else ()
+    ):
+        if (steps := np.flatnonzero(counts)).size:
+            squares += len(steps) * np.polyval(np.polyfit(steps, values[steps], min(2, len(steps) - 1)), steps).var()
+    return np.sqrt(squares / keep.sum())
 
 
 def two_modes(*shape, centre=1.0, width=0.15):

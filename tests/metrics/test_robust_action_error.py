@@ -40,6 +40,13 @@ def test_moving_more_than_the_demonstrations_earns_nothing():
     assert errors[0] > errors[1] < errors[2]
 
 
+def test_jitter_on_the_spot_does_not_pass_for_motion():
+    torch.manual_seed(0)
+    target = torch.randn(200, 1, 6) * torch.linspace(0, 1, 16)[:, None]
+    jitters = [robust_action_error(size * torch.randn(200, 8, 16, 6), target) for size in (0.2, 0.4, 0.8, 1.6)]
+    assert robust_action_error(0.5 * target[:, None], target) < min(jitters)
+
+
 def test_exact_hits_on_idle_frames_do_not_decide_it():
     torch.manual_seed(0)
     target = torch.randn(100, 1, 3)

@@ -42,6 +42,19 @@ KEPT_AS = {
     "a column for each": [["trial", *OUTCOMES, "notes"]]
     + [[at + 1, *(int(ends[at]) for ends in OUTCOMES.values()), "fine"] for at in range(10)]
     + [["mean", 0.3, 0.8]],
+    "boxes not yet ticked": [HEADER[::2], *(row[::2] for row in spelled(False, True)[1:]), *[["", False]] * 30],
+    "a summary at the side": [[*HEADER, "", "Model", "Success rate"], [*ROWS[0], "", "best", 0.8], *ROWS[1:]],
+    "a rate below each": [HEADER, *ROWS[:10], [ROWS[0][0], "", "100%"], *ROWS[10:]],
+    "lengths and repeats": [[*HEADER, "step", "run", "attempts"]]
+    + [[*row, (300, 80 + 10 * (row[1] % 2))[row[2]], row[1] % 2, 1] for row in ROWS],
+    "tables under titles": [
+        row for name in OUTCOMES for row in ([name], HEADER[1:], *(each[1:] for each in ROWS if each[0] == name), [])
+    ],
+    "starts, flags and a sum": [["start", *OUTCOMES, "reset ok", "notes"]]
+    + [[f"P{at}", *(ends[at] for ends in OUTCOMES.values()), "yes", "timeout" * (at == 3)] for at in range(10)]
+    + [["", 1, 0]],
+    "trials across": [["checkpoint", *range(1, 11)], *([name, *ends] for name, ends in OUTCOMES.items())],
+    "counts by task": [["task", *OUTCOMES], ["cup", "1/5", "5/5"], ["drawer", "2/5", "3/5"], ["Total", "3/10", "8/10"]],
     "counts": [["Checkpoint", "Successes", "Trials", "Success rate"]]
     + [[name, won, 10, f"{10 * won}%"] for name, (won, _) in EXPECTED.items()]
     + [["Overall", 11, 20, "55%"]],
@@ -82,9 +95,29 @@ def test_worksheets_may_each_hold_a_checkpoint_beside_a_summary():
     assert counts(save(sheets | {"Summary": KEPT_AS["counts"], "Notes": [["hello"]]}, "book.xlsx")) == EXPECTED
 
 
+def test_worksheets_of_the_same_checkpoints_are_not_pooled_and_a_copy_counts_once():
+    cup, drawer = ([HEADER[::2], *[["A", end]] * a, *[["B", end]] * b] for end, a, b in ((1, 20, 4), (0, 4, 20)))
+    assert trials(save({"cup": cup, "drawer": drawer}, "tasks.xlsx")).pairings["A", "B"].difference.gap == 0
+    assert counts(save({"trials": KEPT_AS["clean"], "old": KEPT_AS["clean"][:15]}, "copy.xlsx")) == EXPECTED
+
+
+def test_one_lucky_trial_does_not_lead():
+    found = trials(save([["checkpoint", "successes", "trials"], ["A", 18, 20], ["B", 5, 20], ["C", 1, 1]]))
+    assert verdict(found).startswith("A is better than B. Between A and C it is not settled. Give each at least 5")
+
+
+def test_the_first_round_and_averaged_weights_are_read():
+    assert counts(save([["step", "start", "success"], [500, 1, 0], [900, 1, 1]])) == {
+        "step 500": (0, 1),
+        "step 900": (1, 1),
+    }
+    assert counts(save([HEADER, *ROWS[:10], *(["avg_5", *row[1:]] for row in ROWS[10:])]))["avg_5"] == (8, 10)
+
+
 @pytest.mark.parametrize(
     ("header", "cells", "names"),
     [
+        (["Policy version"], lambda name: [name[5]], ["Policy version 1", "Policy version 2"]),
         (["step"], lambda name: [name[5:8]], ["step 100", "step 200"]),
         (["policy", "experiment"], lambda name: ["ACT", name[5]], ["experiment 1", "experiment 2"]),
         (["checkpoint", "step"], lambda name: [name[5], name[5:8]], ["1 / step 100", "2 / step 200"]),
@@ -101,6 +134,8 @@ def test_a_setting_that_varies_names_the_checkpoint(header, cells, names):
         ([HEADER, *ROWS, ["b", 1, 0.5]], "line 22, success is '0.5'"),
         ([HEADER, *ROWS, ["b", 1, "2/3"]], "line 22, success is '2/3'"),
         (spelled("", "x"), "success is 'x'"),
+        (spelled("-", "yes"), "no trial is marked as a failure"),
+        ([["trial", "A", "B"], [1, 0, 1], [2, 1, ""], [3, 1, 1]], "line 3, column 3, success is empty"),
         (spelled("", 1), "no trial is marked as a failure"),
         ([HEADER, *ROWS, *ROWS[:2]], "line 22, trial 1 stands twice, as in line 2"),
         ([["checkpoint", "trials", "successes"], *ROWS], "name that column trial"),
@@ -186,9 +221,14 @@ def test_several_training_seeds_get_no_verdict_on_single_weights():
     [
         (["100", "0.2k", "last.ckpt"], [100, 200]),
         (["out/checkpoints/000100/pretrained_model", "out/checkpoints/000200/pretrained_model"], [100, 200]),
-        (["best.ckpt / step 100", "a/last.ckpt / step 200"], [100, 200]),
+        (["best.ckpt / step 100", "last.ckpt / step 200"], [100, 200]),
         (["epoch=100.ckpt", "epoch=200.ckpt", "step=1000"], []),
         (["act_100", "pi0_200"], []),
+        (["1,100", "1,200", "100 epochs", "200_demos"], []),
+        (["act / step 100", "diffusion / step 200"], []),
+        (["lr=0.1/step=100.ckpt", "lr=0.2/step=200.ckpt"], []),
+        (["step100_act", "step200_dp"], []),
+        (["epoch=0-step=100-val_loss=0.31.ckpt", "epoch=1-step=200-val_loss=0.2.ckpt"], [100, 200]),
         (["act_step100", "pi0_step200"], []),
         (["version_0/step=100.ckpt", "version_1/step=200.ckpt"], []),
         (["step=100.ckpt", "step=100-v1.ckpt"], []),

@@ -18,8 +18,10 @@ from lightning_vla_eval.records.details import Trace
 _TRACED_EPISODES, _MOST_FIRST_FRAMES = 2, 32
 _KEPT_SAMPLES, _TRACED_SAMPLES, _TRACED_DIMENSIONS = 8, 4, 16
 _MOST_TRACED_STEPS = 1024
-#: The change of an action within a chunk, in standard deviations, from which on the demonstrator counts as moving.
+#: The demonstrator counts as moving from this share of a usual chunk's drift on.
 _LEAST_MOTION = 0.1
+#: Actions that change by less than this many standard deviations in a step are positions, or velocities that ramp up.
+_SMOOTH = 0.15
 
 
 class Chunk(NamedTuple):
@@ -115,16 +117,14 @@ def follow_episodes(chunks: Sequence[Chunk], scale: Sequence[float]) -> dict[str
         return {}
     episodes = _first((chunk.episode for chunk in chunks), _TRACED_EPISODES)
     traces = [_trace([chunk for chunk in chunks if chunk.episode == episode]) for episode in episodes]
-    firsts = np.array([chunk.values for chunk in chunks if chunk.frame == 0], float)
-    has_steps = len(firsts) and firsts.shape[2] > 1
-    starts = _starts(firsts / np.resize(scale, firsts.shape[-1])) if has_steps else {}
-    return starts | {"traces": [trace for trace in traces if trace]}
+    values, is_first = np.array([chunk.values for chunk in chunks], float), [chunk.frame == 0 for chunk in chunks]
+    values /= np.resize(scale, values.shape[-1])
+    starts = _starts(values[is_first], values[:, 0]) if any(is_first) and values.shape[2] > 1 else {}
+    return starts | {"traces": traces}
 
 
-def _trace(chunks: Sequence[Chunk]) -> Trace | None:
-    """Chunks that do not overlap, from the episode's start on. None where two episodes share its name."""
-    if len({chunk.frame for chunk in chunks}) < len(chunks):
-        return None
+def _trace(chunks: Sequence[Chunk]) -> Trace:
+    """Chunks that do not overlap, from the episode's start on."""
     steps, kept = chunks[0].values.shape[1], [chunks[0]]
     stride = max(steps, math.ceil((chunks[-1].frame + 1) * steps / _MOST_TRACED_STEPS))
     for chunk in chunks:
@@ -133,22 +133,37 @@ def _trace(chunks: Sequence[Chunk]) -> Trace | None:
     return Trace(str(kept[0].episode), np.array([int(chunk.frame) for chunk in kept]), values[:, 1:], values[:, 0])
 
 
-def _starts(firsts: np.ndarray) -> dict[str, Any]:
-    """How often the policy starts to move, from the first frames' ``(N, 1 + S, H, A)`` in standard deviations.
+def _starts(firsts: np.ndarray, demonstrated: np.ndarray) -> dict[str, Any]:
+    """How often the policy starts to move. Values are in standard deviations.
 
     Rest is the first action held where actions are positions, and zero where they are velocities. The data does not say
     which they are, so a sample stays at rest where it is less than half as far from either as the demonstration is.
+
+    Args:
+        firsts: the first frames' ``(N, 1 + S, H, A)``.
+        demonstrated: ``(M, H, A)``, from along whole episodes.
     """
-    counted = np.isfinite(firsts[:, :1])
-    target = firsts[:, 0]
-    held = np.broadcast_to(target[:, :1], target.shape)
-    changes = np.nan_to_num(target - held)
-    moving = np.sqrt((changes**2).sum(axis=1) / counted[:, 0].sum(axis=1).clip(1)).max(axis=1) >= _LEAST_MOTION
+    counted, target = np.isfinite(firsts[:, :1]), firsts[:, 0]
+    held, drifts = np.broadcast_to(target[:, :1], target.shape), _drift(firsts, counted)
+    moving = drifts[:, 0] > max(_LEAST_MOTION * _drift(demonstrated, np.isfinite(demonstrated)).mean(), 1e-6)
     # A gripper that no demonstrator touches at the start rests where it is.
-    zero = np.where(changes.any(axis=(0, 1)) | (np.ptp(np.nan_to_num(held[:, 0]), axis=0) > 0), 0, held)
-    stays = np.zeros(firsts.shape[:2], bool)
-    for rest in (held, zero):
+    is_touched = np.nan_to_num(target - target[:1, :1]).any(axis=(0, 1))
+    stays = ~np.isfinite(drifts)
+    for rest in (held, np.where(is_touched, 0, held)):
         distances = np.linalg.norm(np.where(counted, firsts - rest[:, None], 0), axis=(2, 3))
-        stays |= ~(distances >= distances[:, :1] / 2)  # NaN starts nothing
+        stays |= distances < distances[:, :1] / 2
+    # A policy may also hold a pose that is a little off. Among rough velocities, a steady one is no sign of rest.
+    changes = np.abs(np.diff(demonstrated, axis=1))
+    if np.nansum(changes) < _SMOOTH * np.isfinite(changes).sum():
+        stays |= drifts < drifts[:, :1] / 2
     rate = float(1 - stays[moving, 1:].mean()) if moving.any() else None
     return {"first_frames": len(firsts), "moving": int(moving.sum()), "start_rate": rate}
+
+
+def _drift(chunks: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """The size of each ``(H, A)`` chunk's linear trend over the steps that count, to which jitter adds little."""
+    time = np.arange(chunks.shape[-2])[:, None] * counted
+    time = (time - time.sum(axis=-2, keepdims=True) / counted.sum(axis=-2, keepdims=True).clip(1)) * counted
+    with np.errstate(invalid="ignore", over="ignore"):
+        trends = (np.where(counted, chunks, 0) * time).sum(axis=-2) / np.linalg.norm(time, axis=-2).clip(0.5)
+        return np.linalg.norm(trends, axis=-1)

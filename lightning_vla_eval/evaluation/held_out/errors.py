@@ -55,8 +55,6 @@ def by_phase(episodes: Sequence[Hashable], frames: Sequence[Any], errors: np.nda
     Args:
         errors: each example's mean error, and whether it counts.
     """
-    if None in episodes or None in frames:
-        return []
     groups, at = group_numbers(episodes)[1], np.array(frames, float)
     sizes, last = np.bincount(groups), np.zeros(groups.max() + 1)
     np.maximum.at(last, groups, at)

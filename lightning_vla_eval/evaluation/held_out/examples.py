@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,7 @@ def default_unpack(batch: Any) -> Example:
         # Some datasets keep tokens or goal images under this key.
         task = task if is_text_column(task) else None
         episode, frame = fields.get("episode_index"), fields.get("frame_index")
+        frame = frame if isinstance(frame, Tensor) and frame.shape[:1] == np.shape(fields["action"])[:1] else None
         return Example(_without_target(fields), fields["action"], mask, episode, task, frame)
     if "observation" in fields and "actions" in fields:
         return Example(**{field.name: fields.get(field.name) for field in dataclasses.fields(Example)})  # type: ignore[arg-type]
@@ -127,6 +129,11 @@ class Labels(NamedTuple):
     episodes: Any
     tasks: Any
     frames: Any
+
+    def are_placed(self) -> bool:
+        """Of joined labels: whether each row is known as one frame of one episode, and no two as the same."""
+        places = {*zip(self.episodes, self.frames, strict=True)}
+        return len(places) == len(self.keys) and all(e is not None and isinstance(f, Real) for e, f in places)
 
 
 def joined_labels(batches: Sequence[Labels]) -> Labels:

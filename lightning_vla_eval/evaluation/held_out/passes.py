@@ -135,7 +135,7 @@ class HeldOutPasses:
         if collector:
             stats[name], collector = join_stats(chain(*ranks.gather(collector.parts))), None
         found = scorer.result(ranks.gather(scorer.share), with_own=not is_trial)
-        if found and not is_trial and None not in (*found.labels.episodes, *found.labels.frames):
+        if found and not is_trial and found.labels.are_placed():
             found.detail = replace(found.detail, **self._follow_episodes(name, policy, context, found, chunks))
         return found
 

@@ -150,7 +150,7 @@ class Scorer:
         detail = HeldOutDetail(
             **paired,
             **errors.by_dimension_and_step([*chain(*cells)]),
-            by_phase=errors.by_phase(joined.episodes, joined.frames, columns["error"]),
+            by_phase=errors.by_phase(joined.episodes, joined.frames, columns["error"]) if joined.are_placed() else [],
         )
         by_task = errors.sums_by(
             (None if task is None else str(task) for task in joined.tasks), columns["energy_score"]

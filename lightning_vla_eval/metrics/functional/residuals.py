@@ -53,19 +53,27 @@ class Residuals:
         self._in_strips = self.draws > _STRIP and not all_pairs
 
     def lengths(self, values: Tensor) -> Tensor:
-        """The root mean squares of ``(B, S, D)`` values that are 0 where masked, as ``(B, S)``."""
+        """The norms of ``(B, S, N)`` values over the root of each observation's size, as ``(B, S)``."""
         return root((values.square().sum(dim=2).T / self.sizes).T)
 
     def motions(self) -> Tensor:
-        """How far the target, and then each sample, strays from its own mean over the steps: ``(B, 1 + S)``."""
+        """How far the target, and then each sample, strays from its mean along a fitted parabola: ``(B, 1 + S)``.
+
+        The fit leaves out most of what is only jitter.
+        """
         target = self._target if self._mask is None else self._target.where(self._mask, 0)
         chunks = torch.cat([target, self.points + target], dim=1)
         chunks = chunks.view(len(chunks), 1 + self.draws, self._steps, chunks.shape[2] // self._steps)
-        if self._mask is None:
-            return self.lengths((chunks - chunks.mean(dim=2, keepdim=True)).flatten(2))
-        mask = self._mask.reshape(len(chunks), 1, *chunks.shape[2:])
-        means = chunks.sum(dim=2, keepdim=True) / mask.sum(dim=2, keepdim=True).clamp_min(1)
-        return self.lengths((chunks - means).where(mask, 0).flatten(2))
+        time = torch.linspace(-1, 1, self._steps, dtype=chunks.dtype, device=chunks.device)[:, None]
+        counted = torch.ones_like(time) if self._mask is None else self._mask.reshape_as(chunks[:, :1]).to(time)
+        basis: list[Tensor] = []
+        for power in range(3):  # Gram-Schmidt, over the steps that count
+            vector = counted * time**power
+            for earlier in basis:
+                vector = vector - earlier * (vector * earlier).sum(dim=-2, keepdim=True)
+            norm = vector.norm(dim=-2, keepdim=True)
+            basis.append(torch.where(norm > 1e-10, vector / norm, 0))
+        return self.lengths(torch.cat([(chunks * vector).sum(dim=2) for vector in basis[1:]], dim=2))
 
     @cached_property
     def squared_distances(self) -> tuple[Tensor, Tensor]:

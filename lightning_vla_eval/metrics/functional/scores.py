@@ -18,7 +18,7 @@ from lightning_vla_eval.metrics.functional.residuals import (
 )
 
 Distance = Literal["rms", "euclidean"]
-#: Any weight from 3 to 6 picked the same checkpoints on the runs that chose the definition (docs/selection.md).
+#: Any weight from 4 to 8 picked the same checkpoints on the runs that chose the definition (docs/selection.md).
 _SHORTFALL_WEIGHT = 4
 
 
@@ -26,9 +26,9 @@ def robust_action_error(samples: Tensor, target: Tensor, mask: Tensor | None = N
     """The error to choose a checkpoint by. It is lowest on the data's modes, and not at their mean.
 
     For samples ``x`` and their targets ``y`` it is ``(mean sqrt(d(x, y)))^2 + 4 max(0, mean m(y) - mean m(x))``.
-    ``d`` is the root mean square of a difference. The motion ``m`` is that of a chunk about its own mean over the
-    steps. The first term forgives a sample on another valid mode. The second counts against a policy that moves less
-    than the demonstrations, as one does that is undertrained or that averages their modes.
+    ``d`` is the root mean square of a difference. The motion ``m`` is that of a parabola through a chunk's
+    steps, about its mean. The first term forgives a sample on another valid mode. The second counts against a policy
+    that moves less than the demonstrations, as one does that is undertrained or that averages their modes.
 
     Args:
         samples: ``(B, S, H, ...)``: ``S`` draws of ``H`` steps for each of ``B`` observations.
