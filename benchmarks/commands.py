@@ -33,6 +33,10 @@ def main(folder):
     row("`doctor`", "doctor")
     for steps in (200, 2000):
         row(f"`profile`, {steps:,} steps", "profile", "--steps", steps)
+    for trials in (1000, 10_000):
+        rows = (f"step={trial % 5}.ckpt,{trial // 5},{int(trial % 7 < 4)}" for trial in range(trials))
+        (folder / "trials.csv").write_text("\n".join(["checkpoint,start,success", *rows]))
+        row(f"`report` on {trials:,} trials", "report", folder / "trials.csv")
     for count in (2, 20):
         run = folder / str(count)
         saver = f"{{every_n_train_steps: 40, save_top_k: -1, dirpath: {run}/checkpoints}}"
@@ -53,6 +57,8 @@ def main(folder):
         row(f"`select`, {count} checkpoints", "select", run, *config, "--output", run / "selected")
         held_out = ("--episodes", 0, "--output", run / "held_out")
         row(f"`evaluate`, {count} checkpoints, held-out data only", "evaluate", run, *config, *held_out)
+        row(f"`select`, {count} checkpoints, without a simulator", "select", run, *config, *held_out)
+        row("`report` on those, as HTML", "report", run / "held_out", "--output", run / "ranking.html")
     for episodes in (30, 300):
         evaluate = (
             "evaluate",

@@ -103,7 +103,8 @@ def error_table(detail: HeldOutDetail, label: str) -> Table:
 def _starts(detail: HeldOutDetail) -> str:
     if not detail.first_frames:
         return ""
-    text = f"The demonstrated actions clearly change in the first chunk of {detail.moving} of {detail.first_frames} episodes."
+    episodes = f"{detail.moving} of {detail.first_frames} episodes"
+    text = f"The demonstrated actions clearly change within the first chunk in {episodes}."
     if detail.start_rate is not None:
         text += f" There the policy starts to move in {detail.start_rate:.0%} of its samples."
         text += " It may never leave its rest pose on the robot." if detail.start_rate < 0.5 else ""

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from lightning_vla_eval import FlowPolicy, VLAEvalCallback
 from tests.slider import Slider
-from tests.toys import CHUNK, Demos, History, Stream, held_out, loader, make_trainer, scores, slider
+from tests.toys import CHUNK, Demos, Episodes, History, Stream, held_out, loader, make_trainer, scores, slider
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -176,6 +176,10 @@ UNEVEN = range(7), range(7, 11), []
 FEWER_THAN_RANKS = {"rollouts": slider(episodes=1, conditions=[])}
 
 
+def whole_episodes():
+    return {"dataloader": DataLoader(Episodes(), 16), "max_examples": 40}
+
+
 def main():
     warnings.simplefilter("ignore")
     if sys.argv[1:] == ["break"]:
@@ -184,6 +188,7 @@ def main():
         return
     results = {name: fit(name, *case) for name, case in FITS.items()}
     results["idle ranks"] = validate(dataloader=DataLoader(Stream(Demos(11), UNEVEN[RANK]), 2), **FEWER_THAN_RANKS)
+    results["whole episodes"] = validate(**whole_episodes())
     broken = Slider("raise" if RANK == 1 else None, "build")
     results["broken simulator"] = refusal(lambda: validate(rollouts=slider(broken)))
     parallel = model_parallel(data_parallel_size=1, tensor_parallel_size=SIZE)
