@@ -14,8 +14,9 @@ from runs import CHECKPOINTS, HALVES, RESULTS, RUNS
 
 OURS, LAST = "val/robust_action_error", "taking the last"
 PICTURE = Path(__file__).parents[2] / "docs" / "images" / "selection.png"
+KINDS = {"diverging": "diverge late", "averaging": "average their modes"}
 DRAWN = {
-    OURS: "robust action error (ours)",
+    OURS: "robust action error",
     "val/energy_score": "energy score",
     "coverage-reliability balance": "coverage-reliability balance",
     "geometric mean": "geometric mean of the error",
@@ -70,6 +71,24 @@ def print_table(found: dict[str, np.ndarray]) -> None:
         print(f"| {name}{runs} | {cells[0]} | {own.max():.0f} | {cells[1] * (name != OURS)} |")
 
 
+def print_by_kind(found: dict[str, np.ndarray], half: str) -> None:
+    """The mean regret apart for the runs that go wrong late, and the others."""
+    kinds = np.array(
+        [KINDS.get(run.schedule, f"{run.demonstrations} demonstrations") for run in RUNS if run.half == half]
+    )
+    print("\n| Runs |", " | ".join(DRAWN.values()), "|\n|:--|" + "--:|" * len(DRAWN))
+    for kind in dict.fromkeys(sorted(kinds)):
+        print(
+            f"| {(kinds == kind).sum()}: {kind} |",
+            " | ".join(f"{found[name][kinds == kind].mean():.1f}" for name in DRAWN),
+            "|",
+        )
+    steady = ~np.isin(kinds, [*KINDS.values()])
+    for name in DRAWN:
+        lead = (found[name] - found[OURS])[steady]
+        print(f"Where nothing goes wrong late, {name} minus ours: {lead.mean():.1f}", interval(lead).round(1))
+
+
 def draw(found: dict[str, np.ndarray]) -> None:
     figure = Figure(figsize=(8, 2.9), dpi=110, layout="constrained")
     plot, names = figure.subplots(), sorted(DRAWN, key=lambda name: -found[name].mean())
@@ -90,5 +109,6 @@ if __name__ == "__main__":
         found, sizes = by_criterion(half)
         print(f"\nThe {half} half. A shortlist holds {sizes.mean():.1f} checkpoints on average.\n")
         print_table(found)
+        print_by_kind(found, half)
         if half == "test":
             draw(found)
