@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         SampleSpread,
         VelocityLoss,
     )
-    from lightning_vla_eval.policy import FlowPolicy, Policy, SamplerPolicy
+    from lightning_vla_eval.policy import FlowPolicy, PerEpisode, Policy, SamplerPolicy, share_weights
     from lightning_vla_eval.records import Episode, read_records
     from lightning_vla_eval.report.writer import RunWriter
     from lightning_vla_eval.sim import Condition, Environment, Scene, Start, Suite, Task
@@ -37,6 +37,7 @@ __all__ = [
     "Evaluator",
     "Example",
     "FlowPolicy",
+    "PerEpisode",
     "Policy",
     "ReverseKL",
     "RobustActionError",
@@ -54,6 +55,7 @@ __all__ = [
     "check_suite",
     "read_records",
     "run_rollouts",
+    "share_weights",
     "split_by_episode",
 ]
 
@@ -61,7 +63,7 @@ _EXPORTS = {
     "callback": "VLAEvalCallback",
     "evaluation": "Evaluator Example RolloutRunner Rollouts run_rollouts split_by_episode",
     "metrics": "ActionMSE EnergyScore ReverseKL RobustActionError SampleSpread VelocityLoss",
-    "policy": "FlowPolicy Policy SamplerPolicy",
+    "policy": "FlowPolicy PerEpisode Policy SamplerPolicy share_weights",
     "records": "Episode read_records",
     "report.writer": "RunWriter",
     "sim": "Condition Environment Scene Start Suite Task",

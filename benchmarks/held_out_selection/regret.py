@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from runs import CHECKPOINTS, HALVES, RESULTS, RUNS
 
 from lightning_vla_eval.report.figures import COLOURS
-from runs import CHECKPOINTS, HALVES, RESULTS, RUNS
 
 OURS, LAST = "val/robust_action_error", "taking the last"
 PICTURE = Path(__file__).parents[2] / "docs" / "images" / "selection.png"

@@ -9,12 +9,12 @@ import criteria
 import numpy as np
 import torch
 from models import Model
+from runs import RESULTS, RUNS, Run, parse_options
 from worlds import World, build_world
 
 from lightning_vla_eval import Evaluator
 from lightning_vla_eval.analysis.ranking import rank_checkpoints
 from lightning_vla_eval.records import Origin
-from runs import RESULTS, RUNS, Run, parse_options
 
 KEYS = ("robust_action_error", "energy_score", "energy_score_executed", "action_mse", "reverse_kl", "velocity_loss")
 

@@ -11,10 +11,10 @@ import filelock
 import numpy as np
 import torch
 from models import Model
+from runs import CHECKPOINTS, RUNS, Run, parse_options
 from worlds import World, budget_of, build_world
 
 from lightning_vla_eval import Evaluator, Rollouts
-from runs import CHECKPOINTS, RUNS, Run, parse_options
 
 PEAK_RATE = 3e-3
 

@@ -1,5 +1,6 @@
 """What one callback does during one call of ``fit`` or ``validate``: check, evaluate, log and store."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
@@ -126,6 +127,8 @@ class Run:
         if is_safe:
             with module_policy(trainer, self._make_policy) as (policy, context):
                 self.modes = self.evaluator.check(policy, by_task=bool(tasks), context=context)
+            if trainer.is_global_zero and self.evaluator.runner and self.evaluator.runner.cost:
+                logging.getLogger("lightning.pytorch").info(self.evaluator.runner.cost)
             self.keys.check(self.modes)
             self._used = sample_weights(ModuleList(networks_of(policy)))
         elif not trainer.sanity_checking:

@@ -31,12 +31,14 @@ from lightning_vla_eval.report.loading import Contents
 from lightning_vla_eval.report.text_formats import console, print_reports, print_tables, terminal_grid
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
+from lightning_vla_eval.study.profiling import profile_checkpoint
 from lightning_vla_eval.study.reproduction import ReproductionWarning
 from lightning_vla_eval.study.sweep import CriticalValue, check_drop
 from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
+_TIMED_STEPS = 40
 _SHOWN_SCORES = re.compile(r"val/(robust_action_error|energy_score|velocity_loss|action_mse)(/[^/]+)?")
 
 
@@ -126,13 +128,14 @@ def evaluate(
         print()
         print_reports(reports, Console())
         if graded and swept:
-            _report_sweep(graded, swept, drop, [each for each in reports if each.conditions], folder)
+            _report_sweep(graded, plan, drop, [each for each in reports if each.conditions], folder)
         steps = {step for each in reports for step in each.source.steps.values()}
     step = f" --step {steps.pop() if len(steps) == 1 else 'last'}" if plan.rollouts else ""
     _say(f"For a page: lightning-vla-eval report {shlex.quote(str(folder))}{step} --output report.html")
 
 
-def _report_sweep(sweep: study.Sweep, suite: Suite, drop: float, reports: list[Report], folder: Path) -> None:
+def _report_sweep(sweep: study.Sweep, plan: study.Plan, drop: float, reports: list[Report], folder: Path) -> None:
+    suite = plan.required_rollouts().suite
     found = [
         (each.source.model.name, value) for each in reports for value in sweep.critical(suite, each.conditions, drop)
     ]
@@ -140,6 +143,12 @@ def _report_sweep(sweep: study.Sweep, suite: Suite, drop: float, reports: list[R
     for model, critical in found:
         _say(f"{model}{model and ': '}{_critical_line(sweep.field, drop, critical)}")
     summary = {**asdict(sweep), "drop": drop, "critical": [asdict(value) | {"model": model} for model, value in found]}
+    if sweep.is_latency(suite):
+        timed = profile_checkpoint(plan, _TIMED_STEPS)
+        step, own = 1000 / timed.control_rate, 1000 * timed.policy.each
+        for model, critical in found:
+            _say(f"{model}{model and ': '}{_latency_line(critical, step, own, plan.required_rollouts().latency)}")
+        summary |= {"step_ms": step, "policy_ms": own}
     write_keeping(folder / "sweep.json", (json.dumps(summary, indent=2) + "\n").encode())
 
 
@@ -271,6 +280,15 @@ def _say_scored(scored: study.Scored, before: str = "", after: str = "", rank: i
     _say(before + scored_line(scored) + after, rank)
     if scored.mismatch:
         _say(f"Warning: {scored.mismatch}", rank)
+
+
+def _latency_line(critical: CriticalValue, step: float, own: float, usual: int) -> str:
+    """The critical latency beside the model's own. ``step`` and ``own`` are in milliseconds."""
+    steps = usual + (critical.limit if critical.value is None else critical.value)
+    return (
+        f"The critical latency is {'beyond ' * (critical.value is None)}{steps:.3g} steps, or {steps * step:.0f} ms at "
+        f"{1000 / step:g} Hz. On this machine, the model takes {own:.1f} ms for one observation."
+    )
 
 
 def _critical_line(field: str, drop: float, critical: CriticalValue) -> str:

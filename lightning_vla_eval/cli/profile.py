@@ -1,8 +1,6 @@
 """``lightning-vla-eval profile``."""
 
 import os
-from dataclasses import replace
-from typing import Any
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.sim import Suite
@@ -30,25 +28,21 @@ def profile(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from lightning_vla_eval.evaluation.rollout.profiling import Profile, profile_loop
+    from lightning_vla_eval.evaluation.rollout.profiling import profile_loop
     from lightning_vla_eval.evaluation.rollout.settings import Rollouts
-
-    def time_loop(_: object = None, policy: Any = None, context: Any = None) -> Profile:
-        os.environ.update(rollouts.suite.worker_environment(0))  # this process stands in for a worker
-        return profile_loop(rollouts if execute is None else replace(rollouts, execute=execute), policy, steps, context)
 
     if checkpoint is None:
         if config or load:
             raise InputError("--config and --load say how to read a checkpoint: give --checkpoint too.")
-        rollouts = Rollouts(suite or Tabletop())
-        found = time_loop()
+        rollouts = Rollouts(suite or Tabletop(), execute=execute)
+        os.environ.update(rollouts.suite.worker_environment(0))  # this process stands in for a worker
+        found = profile_loop(rollouts, steps=steps)
     else:
         from lightning_vla_eval.study import make_plan
-        from lightning_vla_eval.study.loading import CheckpointLoader
+        from lightning_vla_eval.study.profiling import profile_checkpoint
 
-        plan = replace(make_plan([checkpoint], config, load=load, suite=suite), max_examples=0)
-        rollouts = plan.required_rollouts()
-        found = CheckpointLoader(None).run(plan, next(iter(plan.configs)), time_loop)
+        plan = make_plan([checkpoint], config, load=load, suite=suite).playing(execute=execute)
+        rollouts, found = plan.required_rollouts(), profile_checkpoint(plan, steps)
 
     numbers = (Column(name, justify="right") for name in ("Calls", "ms each", "Share"))
     table = Table("Part", *numbers, title=f"{rollouts.suite.name}: {rollouts.suite.tasks[0].name}")

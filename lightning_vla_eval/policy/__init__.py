@@ -2,6 +2,7 @@
 
 from lightning_vla_eval.policy.adapters import FlowPolicy, SamplerPolicy
 from lightning_vla_eval.policy.lerobot import LeRobotPolicy
+from lightning_vla_eval.policy.per_episode import PerEpisode, share_weights
 from lightning_vla_eval.policy.protocol import Policy
 
-__all__ = ["FlowPolicy", "LeRobotPolicy", "Policy", "SamplerPolicy"]
+__all__ = ["FlowPolicy", "LeRobotPolicy", "PerEpisode", "Policy", "SamplerPolicy", "share_weights"]

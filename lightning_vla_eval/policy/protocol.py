@@ -25,6 +25,9 @@ class Policy(Protocol):
     - ``noise_shape``: one draw's shape. The policy is then handed its noise, so a draw does not depend on its batch.
     - ``velocities(context, actions, noise, quantile, mask)``: as in :class:`FlowPolicy`, for the velocity loss.
     - ``reset()``: called before each evaluation, to drop whatever the model has queued.
+    - ``repeats = False``: its answers differ between equal calls without having state, as a server's do. Any other
+      policy whose answers do is refused: see :class:`PerEpisode`.
+    - ``ensemble``: the default of that argument of :class:`Rollouts`.
     - ``networks()``: the ``nn.Module`` objects behind it, which give the device and are put in eval mode.
     - ``target_steps(demonstrated_shape, sampled_steps)``: the slice of the demonstrated steps that samples are scored
       against, where demonstrations start before now or run on past the chunk.

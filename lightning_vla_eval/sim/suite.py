@@ -3,12 +3,12 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from lightning_vla_eval._arguments import check_name
+from lightning_vla_eval._arguments import check_count, check_name
 from lightning_vla_eval.records import REFERENCE
 
 Observation = dict[str, np.ndarray]
@@ -25,6 +25,7 @@ class Condition:
     Args:
         name: part of the logged keys, so it may hold letters, digits, spaces and ``. _ -`` only.
         axis: the kind of change, such as ``"language"``, ``"object"``, ``"camera"`` or ``"embodiment"``.
+        policy_latency: control steps that are added to the rollouts' ``latency``. The environment need not read it.
 
     Example:
         >>> Condition("dim", axis="lighting")
@@ -33,9 +34,11 @@ class Condition:
 
     name: str
     axis: str
+    policy_latency: int = field(default=0, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_name("A condition's name", self.name)
+        check_count("A latency in control steps", self.policy_latency, minimum=0)
 
 
 IN_DISTRIBUTION = Condition(REFERENCE, "none")

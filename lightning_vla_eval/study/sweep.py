@@ -36,7 +36,8 @@ class Sweep:
     Each is named ``<field>_<value>``, and its axis is the field's name.
 
     Args:
-        field: a numeric field of the suite's conditions, such as the tabletop's ``camera_jitter``.
+        field: a numeric field of the suite's conditions, such as the tabletop's ``camera_jitter``; or on any
+            suite ``latency``, in control steps.
         values: finite, and in the field's units. The reference's own value is skipped.
 
     Example:
@@ -85,27 +86,34 @@ class Sweep:
         """
         gaps = {row.condition: row.contrast for row in rows}
         curve = {value: gaps[condition.name] for value, condition in self._conditions(suite).items()}
-        return critical_values(getattr(_reference(suite), self.field), curve, drop)
+        return critical_values(getattr(_reference(suite), self._attribute(suite)), curve, drop)
+
+    def is_latency(self, suite: Suite) -> bool:
+        """Whether it sweeps the policy's latency, as ``latency`` does unless the conditions have such a field."""
+        return self.field == "latency" and not hasattr(_reference(suite), "latency")
+
+    def _attribute(self, suite: Suite) -> str:
+        return "policy_latency" if self.is_latency(suite) else self.field
 
     def _conditions(self, suite: Suite) -> dict[float, Condition]:
         reference = _reference(suite)
         settings = {entry.name: getattr(reference, entry.name) for entry in fields(reference)}
         numeric = [name for name, value in settings.items() if type(value) in (int, float)]
-        if self.field not in numeric:
+        if (attribute := self._attribute(suite)) not in numeric:
             raise InputError(
                 f"The conditions of {suite.name} have no numeric field {self.field!r}. "
-                f"They have: {', '.join(numeric) or 'none'}."
+                f"They have: {', '.join(name.replace('policy_latency', 'latency') for name in numeric)}."
             )
-        usual = settings[self.field]
+        usual = settings[attribute]
         # A count stays a whole number.
         values = [int(value) if type(usual) is int and value == int(value) else value for value in self.values]
         if set(values) == {usual}:
             raise InputError(f"{self.field} is {usual} in the reference already. Give other values.")
-        return {value: self._condition(reference, value) for value in sorted(set(values) - {usual})}
+        return {value: self._condition(reference, attribute, value) for value in sorted(set(values) - {usual})}
 
-    def _condition(self, reference: Condition, value: float) -> Condition:
+    def _condition(self, reference: Condition, attribute: str, value: float) -> Condition:
         name = f"{self.field}_{np.format_float_positional(value, trim='-')}"
-        changes: dict = {"name": name, "axis": self.field, self.field: value}
+        changes: dict = {"name": name, "axis": self.field, attribute: value}
         return replace(reference, **changes)
 
 

@@ -1,19 +1,27 @@
-"""Calls the policy on a batch of simulator observations, and cuts its chunks to the actions that run."""
+"""Calls the policy on a batch of simulator observations, and turns its chunks into the actions that run."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
+from lightning_vla_eval.evaluation.checks.state import refuse_shared_state
+from lightning_vla_eval.evaluation.held_out.loaders import seeded
 from lightning_vla_eval.evaluation.inference import InferenceContext, seed_rng
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
+from lightning_vla_eval.policy.per_episode import PerEpisode
 from lightning_vla_eval.policy.protocol import Policy, check_chunks
+from lightning_vla_eval.sim.execution import ChunkExecutor
 from lightning_vla_eval.sim.simulator import ActionSpace, Observed
 from lightning_vla_eval.sim.suite import IMAGE_PREFIX
+
+Infer = Callable[..., np.ndarray]
 
 
 class Actor:
@@ -21,9 +29,12 @@ class Actor:
 
     Args:
         inspect: is shown the first batch as the policy is about to get it.
+        checks_state: refuse, at the second call, a policy whose answer depends on earlier calls.
 
     Attributes:
         execute: how many actions of a chunk run. The suite's default shrinks to fit a shorter chunk.
+        ensemble: the rollouts', or else the policy's.
+        checks_state: False once that has been checked.
     """
 
     def __init__(
@@ -32,28 +43,53 @@ class Actor:
         rollouts: Rollouts,
         context: InferenceContext,
         inspect: Callable[[Any], None] | None = None,
+        checks_state: bool = False,
     ) -> None:
-        self.history, self.execute = policy.history, rollouts.execute or rollouts.suite.default_execute
+        if isinstance(policy, PerEpisode) and context.sharded:
+            raise InputError("PerEpisode does not run on a sharded model. Evaluate the saved checkpoints with `watch`.")
+        self.ensemble = getattr(policy, "ensemble", None) if rollouts.ensemble is None else rollouts.ensemble
+        usual = rollouts.suite.default_execute if self.ensemble is None else 1
+        self.history, self.execute = policy.history, rollouts.execute or usual
+        self.checks_state = checks_state and getattr(policy, "repeats", True)
         self._policy, self._rollouts, self._context, self._inspect = policy, rollouts, context, inspect
         self._noise_shape, self._calls = getattr(policy, "noise_shape", None), 0
+        self._latencies = {each.name: rollouts.latency + each.policy_latency for each in rollouts.suite.conditions}
+        # An episode's state goes with it, however it ends.
+        self._executors = WeakKeyDictionary[RunningEpisode, ChunkExecutor]()
+        self._policies = WeakKeyDictionary[RunningEpisode, Policy]()
+        self._first_rows: list[Observed] = []
 
-    def act(
-        self, episodes: Sequence[RunningEpisode], space: ActionSpace, infer: Callable[..., np.ndarray] | None = None
-    ) -> np.ndarray:
+    def act(self, episodes: Sequence[RunningEpisode], space: ActionSpace, infer: Infer | None = None) -> np.ndarray:
         """The next ``(B, execute, A)`` actions of these episodes. A sharded model passes its own ``infer``."""
-        shape, seed = self._noise_shape, derive_seed(self._rollouts.seed, episodes[0].job.scene, self._calls)
+        rows, infer, shape = [each.observed for each in episodes], infer or self.infer, self._noise_shape
+        if self.checks_state:
+            self._check_state(rows, infer)
         noise = (
             None
             if shape is None
             else np.stack([each.noise.standard_normal((1, *shape), np.float32) for each in episodes])
         )
+        if isinstance(self._policy, PerEpisode):
+            parts = [
+                self._infer_own(self._policy, each, noise if noise is None else noise[at : at + 1])
+                for at, each in enumerate(episodes)
+            ]
+            chunks = np.concatenate(parts)
+        else:
+            chunks = infer(rows, noise, derive_seed(self._rollouts.seed, episodes[0].job.scene, self._calls))
         self._calls += 1
-        return self._executed((infer or self.infer)([each.observed for each in episodes], noise, seed), len(space.low))
+        actions = self._executed(chunks, len(space.low))
+        for at, episode in enumerate(episodes):
+            if (latency := self._latencies[episode.job.condition]) or self.ensemble is not None:
+                executor = self._executors.setdefault(episode, ChunkExecutor(latency, self.ensemble))
+                actions[at] = executor.advance(chunks[at], self.execute)
+        return actions
 
-    def infer(self, rows: list[Observed], noise: np.ndarray | None, seed: int) -> np.ndarray:
-        """Call the policy once."""
+    def infer(self, rows: list[Observed], noise: np.ndarray | None, seed: int, own: Policy | None = None) -> np.ndarray:
+        """Call the policy once, or one episode's ``own``."""
         context, prepare, batch = self._context, self._rollouts.prepare, self._collate(rows)
         uploaded = None if noise is None else context.upload(torch.from_numpy(noise))
+        policy = self._policy if own is None else own
         seed_rng(seed, context.device)  # for a sampler that draws noise of its own
 
         def sample() -> torch.Tensor:
@@ -61,10 +97,40 @@ class Actor:
             inspect, self._inspect = self._inspect, None
             if inspect is not None:
                 inspect(observation)
-            return self._policy.sample_chunks(self._policy.encode(observation), 1, uploaded)
+            return policy.sample_chunks(policy.encode(observation), 1, uploaded)
 
         chunks = check_chunks(context.call(sample), len(rows), 1)[:, 0]
         return chunks.to("cpu", torch.promote_types(chunks.dtype, torch.float32), copy=True).numpy()
+
+    def _infer_own(self, policy: PerEpisode, episode: RunningEpisode, noise: np.ndarray | None) -> np.ndarray:
+        seed = derive_seed(self._rollouts.seed, episode.job.scene, len(episode.chunks))
+        if episode not in self._policies:
+            seed_rng(seed, self._context.device)
+            self._policies[episode] = policy.start()
+        return self.infer([episode.observed], noise, seed, self._policies[episode])
+
+    def _check_state(self, rows: list[Observed], infer: Infer) -> None:
+        """Once there are two batches of observations, check the policy on them."""
+        policy = self._policy
+        if not self._first_rows:
+            self._first_rows = rows[:1] if isinstance(policy, PerEpisode) else rows
+            return
+        size, self.checks_state = len(self._first_rows), False
+
+        def start() -> Callable[[list[Observed]], np.ndarray]:
+            seed_rng(0, self._context.device)
+            own = [policy.start()] if isinstance(policy, PerEpisode) else []
+            getattr(policy, "reset", lambda: None)()
+
+            def call(rows: list[Observed]) -> np.ndarray:
+                shape = (size, 1, *(self._noise_shape or ()))
+                noise = np.random.default_rng(0).standard_normal(shape, np.float32) if self._noise_shape else None
+                with seeded([policy, own, self._rollouts.prepare], 0):  # it may hold a generator of its own
+                    return infer(rows, noise, 0, *own)
+
+            return call
+
+        refuse_shared_state(start, [*islice(cycle(rows), size)], self._first_rows, isinstance(policy, PerEpisode))
 
     def _collate(self, rows: Sequence[Observed]) -> dict[str, Any]:
         batch: dict[str, Any] = {}

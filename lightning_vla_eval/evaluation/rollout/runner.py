@@ -1,5 +1,6 @@
 """Plays a policy on a suite, with workers that stay warm between evaluations."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from lightning_vla_eval.analysis.success import NO_FAIR_SCENE
 from lightning_vla_eval.evaluation.distributed import DistributedContext
 from lightning_vla_eval.evaluation.inference import InferenceContext, isolate_rng, progress_bar, torch_threads
 from lightning_vla_eval.evaluation.rollout.actor import Actor
+from lightning_vla_eval.evaluation.rollout.cost import Cost, TimedAct
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode, Scheduler, share
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.evaluation.rollout.trials import ActionLog, Trials
@@ -56,6 +58,7 @@ class RolloutRunner:
 
     Attributes:
         findings: the warnings about the actions' convention given so far, by kind. Clear it to be warned anew.
+        cost: after :meth:`probe`, an estimate for one evaluation.
 
     Example:
         >>> from lightning_vla_eval import SamplerPolicy
@@ -84,9 +87,10 @@ class RolloutRunner:
         self._axes = {condition.name: condition.axis for condition in suite.conditions}
         self._suites = {task.name: task.suite or suite.name for task in suite.tasks}
         self._trials = Trials(self._pool, self._simulators)
+        self.cost: Cost | None = None
         self.findings: dict[str, str] = {}
         self._cautions: dict[str, str] = {}
-        self._has_solved_starts = False
+        self._has_solved_starts, self._checks_state = False, True
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -136,6 +140,7 @@ class RolloutRunner:
                         _keep_first(result.failures, [(episode, Replay(running.job, np.concatenate(running.chunks)))])
                     advance(1)
             ran: dict = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
+            ran |= {} if actor.ensemble is None else {"ensemble": actor.ensemble}
             ran |= {"workers": self._pool.processes, "timeout": float(self._pool.timeout)}
             result.protocol = self.rollouts.protocol() | as_stored(ran)
             self._has_solved_starts |= any(episode.outcome == "solved_at_reset" for episode in result.episodes)
@@ -165,8 +170,10 @@ class RolloutRunner:
         firsts = {job.condition: job for job in reversed(self._jobs) if job.scene.task == task}
         jobs, actions = self._jobs[: max(2, self._pool.size)], ActionLog()
         with self._scheduler(policy, context, inspect, actions) as (scheduler, _):
-            ends = [*scheduler.play(jobs, _PROBE_CHUNKS)]
+            ends = [*replace(scheduler, act=(timed := TimedAct(scheduler.act))).play(jobs, _PROBE_CHUNKS)]
             ends += scheduler.play(list(firsts.values())[:-1], max_chunks=1)
+            batch = math.ceil(min(self._simulators, len(self._jobs)) / 2)
+            self.cost = timed.cost(self.rollouts, self._jobs, batch, self._pool.size)
         episodes = {running.job: self._record(running, end) for running, end in ends}
         # An untrained policy may leave a goal at once, so doing nothing is tried too.
         if any(episode.outcome == "solved_at_reset" for episode in episodes.values()) or self._trials.solved(jobs):
@@ -275,9 +282,10 @@ class RolloutRunner:
             return actor.act(episodes, cast(ActionSpace, self._pool.action_space), infer)
 
         with self._pool.in_use(), context.evaluating(policy), torch_threads(self._threads):
-            actor = Actor(policy, self.rollouts, context, inspect)
+            actor = Actor(policy, self.rollouts, context, inspect, self._checks_state)
             with context.in_lockstep(actor.infer, self._ranks) as infer:
                 yield Scheduler(self._pool, act, actor.history, self._simulators), actor
+            self._checks_state = actor.checks_state  # a runner's later policies are the same but for their weights
 
     def _record(self, running: RunningEpisode, end: Done | SimulatorError) -> Episode:
         (scene, condition), start = (running.job.scene, running.job.condition), running.observed.start

@@ -1,5 +1,8 @@
 """Which episodes to play, and how."""
 
+import copy
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -20,10 +23,15 @@ class Rollouts:
     Args:
         suite: the benchmark.
         episodes: how many to play for each task and condition.
-        conditions: their names; by default all. The reference, ``in_distribution``, always runs.
+        conditions: their names; by default all. The reference, ``in_distribution``, always runs. On any suite,
+            ``"latency_2"`` is the reference with 2 more steps of latency.
         split: ``"validation"`` (the default of the callback and of ``Evaluator``), ``"selection"`` or
             ``"test"`` (the default elsewhere).
         execute: how many actions of a chunk run before the next is asked for.
+        latency: the control steps from an observation until its chunk takes effect. The robot goes on with its last
+            chunk meanwhile, and the new one's first actions are skipped.
+        ensemble: average all chunks that cover a step, with the weights ``exp(-ensemble * i)`` from the oldest on, as
+            ACT does with 0.01. ``execute`` is then 1 by default. None follows the policy's ``ensemble``, if it has one.
         prepare: maps a batch of observations to the model's own format.
         workers: simulator processes for each training process; 0 simulates in the training process.
         max_batch: the most episodes in one call of the policy.
@@ -45,6 +53,8 @@ class Rollouts:
     conditions: Sequence[str] | None = None
     split: str | None = None
     execute: int | None = None
+    latency: int = 0
+    ensemble: float | None = None
     prepare: Callable[[dict[str, Any]], Any] | None = None
     workers: int | None = None
     max_batch: int | None = None
@@ -58,13 +68,16 @@ class Rollouts:
             raise TypeError(f"suite must be an instance of Suite, such as Tabletop(), got {self.suite!r}.")
         _check_suite(self.suite)
         least = {"episodes": 1, "execute": 1, "max_batch": 1, "every_n_validations": 1}
-        for name, minimum in (least | {"workers": 0, "seed": 0, "first_episode": 0}).items():
+        for name, minimum in (least | {"latency": 0, "workers": 0, "seed": 0, "first_episode": 0}).items():
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), minimum)
         if self.timeout is not None and not 0 < self.timeout <= 1e6:
             raise InputError(f"timeout must be between 0 and 1e6 seconds, got {self.timeout!r}.")
         if isinstance(self.conditions, str):
             object.__setattr__(self, "conditions", [self.conditions])
+        if self.ensemble is not None and (isinstance(self.ensemble, bool) or not math.isfinite(self.ensemble)):
+            raise InputError(f"ensemble must be the decay of the weights, such as 0.01, got {self.ensemble!r}.")
+        object.__setattr__(self, "suite", _with_latencies(self.suite, self.conditions or ()))
         for name in self.conditions or ():
             check_choice("condition", name, [condition.name for condition in self.suite.conditions])
         if self.split is not None:
@@ -99,7 +112,15 @@ class Rollouts:
 
     def protocol(self) -> dict[str, Any]:
         """The settings that decide which episodes are played and how, as JSON values."""
-        own = {"split": self.split, "seed": self.seed, "episodes": self.episode_count, "execute": self.execute}
+        own: dict[str, Any] = {
+            "split": self.split,
+            "seed": self.seed,
+            "episodes": self.episode_count,
+            "execute": self.execute,
+        }
+        # Left out at their defaults, so that records from before these settings stay comparable.
+        own |= {"latency": self.latency} if self.latency else {}
+        own |= {} if self.ensemble is None else {"ensemble": self.ensemble}
         return as_stored({"suite": self.suite.name, **own, "settings": self.suite.protocol()})
 
     def jobs(self) -> list[Job]:
@@ -111,6 +132,20 @@ class Rollouts:
             for condition in self.condition_names
             for number in numbers
         ]
+
+
+def _with_latencies(suite: Suite, names: Sequence[str]) -> Suite:
+    """The suite, or a copy that also has those of these conditions that are named as ``latency_2``."""
+    known = {condition.name: condition for condition in suite.conditions}
+    added = [
+        replace(known[IN_DISTRIBUTION.name], name=name, axis="latency", policy_latency=int(found[1]))
+        for name in dict.fromkeys(names)
+        if name not in known and (found := re.fullmatch(r"latency_(\d{1,6})", name))
+    ]
+    if added:
+        suite = copy.copy(suite)
+        suite.conditions = [*suite.conditions, *added]
+    return suite
 
 
 def _check_suite(suite: Suite) -> None:

@@ -61,6 +61,7 @@ class LeRobotPolicy:
         self._inputs = Inputs(self._policy.config, rename_map(preprocessor), absent)
         self._head, self._pipelines, self._max_rows = head_for(self._policy), (preprocessor, postprocessor), max_rows
         self.history, self.noise_shape = self._inputs.history, self._head.noise_shape
+        self.ensemble = getattr(self._policy.config, "temporal_ensemble_coeff", None)
         if isinstance(self._head, FlowPolicy):
             self.velocities = self._velocities
 

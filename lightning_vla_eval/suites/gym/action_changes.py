@@ -1,6 +1,5 @@
 """Wrappers that change how actions reach the robot. They need no MuJoCo."""
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,22 +7,22 @@ import gymnasium
 import numpy as np
 
 from lightning_vla_eval._arguments import InputError
+from lightning_vla_eval.sim.execution import ChunkExecutor
 
 
 class Delayed(gymnasium.Wrapper):
-    """Runs each action ``steps`` late. The first repeats meanwhile, since no action means "wait" in every env."""
+    """Runs each action ``steps`` late, as a chunk of one step under that latency."""
 
     def __init__(self, env: gymnasium.Env, steps: int) -> None:
         super().__init__(env)
-        self._pending: deque[np.ndarray] = deque(maxlen=steps + 1)
+        self._steps, self._executor = steps, ChunkExecutor(steps)
 
     def reset(self, **arguments: Any) -> Any:
-        self._pending.clear()
+        self._executor = ChunkExecutor(self._steps)
         return self.env.reset(**arguments)
 
     def step(self, action: np.ndarray) -> Any:
-        self._pending.append(action)
-        return self.env.step(self._pending[0].copy())
+        return self.env.step(self._executor.advance(np.asarray(action)[None], steps=1)[0])
 
 
 class Slowed(gymnasium.Wrapper):
