@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lightning_vla_eval.metrics.functional import velocity_loss
 from lightning_vla_eval.policy import LeRobotPolicy
+from lightning_vla_eval.policy.batches import take_rows
 from tests.lerobot.models import FLOWS, SIDE, STATE, WRIST, as_in_training, observation_of, raw_batch
 
 RELATIVE = {"use_relative_actions": True, "action_feature_names": ["x", "y", "gripper"]}
@@ -58,6 +59,19 @@ def test_samples_are_the_policys_own(build, name, options):
     other = observation_of(raw_batch(policy.config, seed=1))
     for changed in (SIDE, STATE):
         assert not torch.equal(samples, ours.sample_chunks(ours.encode(seen | {changed: other[changed]}), 4, noise))
+
+
+def test_ddpm_takes_each_steps_noise_so_a_row_does_not_depend_on_its_neighbours(build):
+    policy, pre, post = build("diffusion")
+    ours, seen = LeRobotPolicy(policy, pre, post), observation_of(raw_batch(policy.config))
+    torch.manual_seed(1)
+    own = post(policy.predict_action_chunk(as_in_training(pre, seen)))
+    torch.manual_seed(1)  # the same draws, in the order in which LeRobot and its scheduler make them
+    noise = torch.stack([torch.randn(4, 1, *ours.noise_shape[1:]) for _ in range(ours.noise_shape[0])], dim=2)
+    state = torch.get_rng_state()
+    assert_close(ours.sample_chunks(ours.encode(seen), 1, noise)[:, 0], own, **CLOSE)
+    assert torch.equal(state, torch.get_rng_state())
+    assert_close(ours.sample_chunks(ours.encode(take_rows(seen, [2])), 1, noise[[2]])[:, 0], own[[2]], **CLOSE)
 
 
 @cases(FLOW_CASES)
@@ -121,7 +135,8 @@ def test_act_runs_once_for_all_samples(build):
 @pytest.mark.filterwarnings("ignore:To evaluate in the environment")
 @pytest.mark.parametrize("name", ["diffusion", "vqbet", "multi_task_dit", "tdmpc"])
 def test_a_history_gives_the_actions_that_select_action_would(build, name):
-    policy, pre, post = build(name)
+    # One seed gives DDPM other noise here, as that of all its steps is drawn at once.
+    policy, pre, post = build(name, **({"noise_scheduler_type": "DDIM"} if name == "diffusion" else {}))
     ours, seen = LeRobotPolicy(policy, pre, post), observation_of(raw_batch(policy.config))
     for step in range(ours.history):
         now = {key: seen[key][:, step] for key in policy.config.input_features} | {"task": seen["task"]}

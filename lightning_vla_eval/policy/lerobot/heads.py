@@ -6,10 +6,12 @@ SmolVLA, pi0 and pi05 run their backbone once, and its key-value cache serves ev
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from lightning_vla_eval._arguments import is_a
 from lightning_vla_eval.policy.adapters import FlowPolicy, HeadAdapter, SamplerPolicy
 from lightning_vla_eval.policy.batches import map_tensors
 from lightning_vla_eval.policy.lerobot.inputs import STATE
@@ -18,6 +20,7 @@ Batch = dict[str, Any]
 _LANGUAGE = ("observation.language.tokens", "observation.language.attention_mask")
 #: Where policies with a history keep all cameras, stacked.
 _CAMERAS = "observation.images"
+_DDPM_DRAW = "diffusers.schedulers.scheduling_ddpm.randn_tensor"
 
 
 def head_for(policy: Any) -> HeadAdapter:
@@ -51,7 +54,17 @@ def _diffusion_head(policy: Any) -> SamplerPolicy:
         horizon = model.conditional_sample(len(condition), global_cond=condition, noise=noise)
         return horizon[:, now : now + config.n_action_steps]
 
-    return SamplerPolicy(sample, encode=encode, noise_shape=(config.horizon, *config.action_feature.shape))
+    def sample_ddpm(condition: Tensor, noise: Tensor) -> Tensor:
+        start, *later = noise.unbind(dim=1)
+        draws = iter(later)
+        # The scheduler takes no noise, and would draw each step's for the whole batch at once.
+        with patch(_DDPM_DRAW, lambda shape, generator, device, dtype: next(draws).to(device, dtype)):
+            return sample(condition, start)
+
+    shape = (config.horizon, *config.action_feature.shape)
+    if is_a(model.noise_scheduler, "DDPMScheduler"):
+        return SamplerPolicy(sample_ddpm, encode=encode, noise_shape=(1 + model.num_inference_steps, *shape))
+    return SamplerPolicy(sample, encode=encode, noise_shape=shape)
 
 
 def _predict_chunk(policy: Any, batch: Batch) -> Tensor:
