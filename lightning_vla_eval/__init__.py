@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         SampleSpread,
         VelocityLoss,
     )
-    from lightning_vla_eval.policy import FlowPolicy, Policy, SamplerPolicy
+    from lightning_vla_eval.policy import FlowPolicy, Policy, RemotePolicy, SamplerPolicy
     from lightning_vla_eval.records import Episode, read_records
     from lightning_vla_eval.report.writer import RunWriter
     from lightning_vla_eval.sim import Condition, Environment, Scene, Start, Suite, Task
@@ -38,6 +38,7 @@ __all__ = [
     "Example",
     "FlowPolicy",
     "Policy",
+    "RemotePolicy",
     "ReverseKL",
     "RobustActionError",
     "RolloutRunner",
@@ -61,7 +62,7 @@ _EXPORTS = {
     "callback": "VLAEvalCallback",
     "evaluation": "Evaluator Example RolloutRunner Rollouts run_rollouts split_by_episode",
     "metrics": "ActionMSE EnergyScore ReverseKL RobustActionError SampleSpread VelocityLoss",
-    "policy": "FlowPolicy Policy SamplerPolicy",
+    "policy": "FlowPolicy Policy RemotePolicy SamplerPolicy",
     "records": "Episode read_records",
     "report.writer": "RunWriter",
     "sim": "Condition Environment Scene Start Suite Task",

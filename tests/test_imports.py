@@ -38,7 +38,7 @@ def test_no_two_modules_import_each_other_even_for_their_types():
 def test_the_declared_dependencies_are_the_imported_ones():
     grimp, tomllib = pytest.importorskip("grimp"), pytest.importorskip("tomllib")
     graph = grimp.build_graph("lightning_vla_eval", include_external_packages=True, cache_dir=None)
-    of_extras = {"gymnasium", "lerobot", "transformers", "libero", "robosuite"}
+    of_extras = {"gymnasium", "lerobot", "transformers", "libero", "robosuite", "msgpack", "websockets"}
     imported = {name.split(".")[0] for name in graph.modules} - {"lightning_vla_eval", *sys.stdlib_module_names}
     homes = packages_distributions()
     needed = {homes[name][0].lower().replace("_", "-") for name in imported - of_extras}

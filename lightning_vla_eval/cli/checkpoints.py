@@ -5,7 +5,8 @@ import os
 import re
 import shlex
 import warnings
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -21,6 +22,7 @@ from lightning_vla_eval.evaluation.inference import torch_threads
 from lightning_vla_eval.records import REFERENCE
 from lightning_vla_eval.records.files import EPISODES_FILE
 from lightning_vla_eval.records.lines import write_keeping
+from lightning_vla_eval.records.runs import new_id
 from lightning_vla_eval.report.choice import Choice, Runs, Stored
 from lightning_vla_eval.report.content import Report, build_reports
 from lightning_vla_eval.report.escaping import printable
@@ -32,11 +34,14 @@ from lightning_vla_eval.report.text_formats import console, print_reports, print
 from lightning_vla_eval.sim import Suite
 from lightning_vla_eval.study.cluster import detect_cluster
 from lightning_vla_eval.study.reproduction import ReproductionWarning
+from lightning_vla_eval.study.served import are_servers
 from lightning_vla_eval.study.sweep import CriticalValue, check_drop
 from lightning_vla_eval.study.watch import log_folder
 from lightning_vla_eval.study.watch_state import BEST_NAME, WatchState
 from lightning_vla_eval.suites import Libero, Tabletop  # noqa: F401 (--suite finds imported classes by their name)
 
+#: Not an option, as other users of a machine can read a command's arguments.
+_API_KEY = "LIGHTNING_VLA_EVAL_API_KEY"
 _SHOWN_SCORES = re.compile(r"val/(robust_action_error|energy_score|velocity_loss|action_mse)(/[^/]+)?")
 
 
@@ -76,6 +81,25 @@ class Options:
         given: dict = {"load": self.load, "suite": self.suite, "name": self.name, "accelerator": self.accelerator}
         return study.make_plan(checkpoints, self.config, team=team, **given)
 
+    @contextmanager
+    def planned(self, given: list[str], team: DistributedContext, **of_servers: Any) -> Iterator[study.Plan]:
+        """The plan for checkpoints or for servers, which stay connected inside the block."""
+        of_servers = {key: value for key, value in of_servers.items() if value is not None}
+        if not are_servers(given):
+            if of_servers:
+                raise InputError(f"--{next(iter(of_servers))} is for a policy server, as in ws://HOST:PORT.")
+            yield self.make_plan(given, team)
+            return
+        if self.load:
+            raise InputError("--load reads a checkpoint, so it cannot go with a server.")
+        # A new name reuses nothing, as other weights may be behind the same address.
+        weights = of_servers.pop("weights", None) or team.on_rank_zero(lambda: f"served-{new_id()}")
+        of_servers |= {"suite": self.suite, "name": self.name, "api_key": os.environ.get(_API_KEY) or None}
+        plan, policy = study.make_served_plan(given, weights, self.config, team=team, **of_servers)
+        _say(f"To go on after a break, with the same weights served, give --weights {shlex.quote(weights)}", team.rank)
+        with policy:
+            yield plan
+
     def narrow(self, plan: study.Plan, **changes: Any) -> study.Plan:
         return plan.narrowed(
             self.episodes, self.max_examples, **{"conditions": self.conditions, "workers": self.workers} | changes
@@ -92,23 +116,32 @@ def evaluate(
     split: Literal["test", "selection", "validation"] | None = None,
     sweep: str | None = None,
     drop: float = 0.2,
+    weights: str | None = None,
+    inputs: str | None = None,
+    in_flight: int | None = None,
+    timeout: float | None = None,
     **shared: Any,
 ) -> None:
     """Score saved checkpoints on held-out data and on the test split. Repeat the command to resume it.
 
     Args:
-        checkpoints: files, or folders that hold .ckpt files, with spaces between them.
+        checkpoints: files, or folders that hold .ckpt files, with spaces between them. Or the addresses of one
+            policy's servers, as in ws://HOST:PORT.
         split: by default test.
         sweep: play a graded condition in place of the suite's, as in camera_jitter=0.01,0.02,0.04.
         drop: the fall in the success rate that marks a sweep's critical value.
+        weights: your name for what a server holds. Its stored episodes are reused only under the same name.
+        inputs: what a server is sent: plain, openpi_libero (the default on LIBERO), or my_module.my_function.
+        in_flight: the requests that each server has at a time; by default 4.
+        timeout: the seconds to wait for a server's answer; by default 120.
     """
     options, graded = Options(**shared), None if sweep is None else study.Sweep.parse(sweep)
     if graded:
         check_drop(drop)
         if options.conditions:
             raise InputError("--sweep takes the place of the suite's conditions, so it cannot go with --conditions.")
-    with study.launched_team() as team:
-        plan = options.make_plan(checkpoints, team)
+    of_servers = {"weights": weights, "inputs": inputs, "in_flight": in_flight, "timeout": timeout}
+    with study.launched_team() as team, options.planned(checkpoints, team, **of_servers) as plan:
         swept = graded.on(plan.required_rollouts().suite) if graded else None
         plan = options.narrow(plan, suite=swept, split=split)
         folder = options.announce_folder(plan, "evaluate")

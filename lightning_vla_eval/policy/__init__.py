@@ -3,5 +3,6 @@
 from lightning_vla_eval.policy.adapters import FlowPolicy, SamplerPolicy
 from lightning_vla_eval.policy.lerobot import LeRobotPolicy
 from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.policy.remote import RemotePolicy
 
-__all__ = ["FlowPolicy", "LeRobotPolicy", "Policy", "SamplerPolicy"]
+__all__ = ["FlowPolicy", "LeRobotPolicy", "Policy", "RemotePolicy", "SamplerPolicy"]

@@ -40,14 +40,17 @@ def job_of(episode: Episode, rollouts: Rollouts) -> Job:
     return Job(Scene(rollouts.seed, str(rollouts.split), episode.task, episode.episode), episode.condition)
 
 
-def unlike_trace(stored: Trace, rollouts: Rollouts, trace: Tracer) -> str | None:
-    """Run the stored actions again, and say so where the policy would act otherwise or an episode ends otherwise."""
+def unlike_trace(stored: Trace, rollouts: Rollouts, trace: Tracer, repeats: bool = True) -> str | None:
+    """Run the stored actions again, and say so where the policy would act otherwise or an episode ends otherwise.
+
+    Only a policy that ``repeats`` is held to its actions.
+    """
     follow = {job_of(episode, rollouts): chunks for episode, chunks in stored}
     for (before, chunks), (now, again) in zip(stored, trace(list(follow), follow), strict=True):
         if "error" in (before.outcome, now.outcome):
             continue
         shared = min(len(chunks), len(again))
-        if shared and not _are_close(chunks[:shared], again[:shared]):
+        if repeats and shared and not _are_close(chunks[:shared], again[:shared]):
             return "the policy acts otherwise now"
         if not ends_alike(before, now):
             return "the simulator behaves otherwise now"

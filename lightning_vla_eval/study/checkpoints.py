@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -68,6 +68,8 @@ class Checkpoint:
     curve_step: int = field(default=0, compare=False, repr=False)
     is_named: bool = field(default=True, compare=False, repr=False)
     status: object = field(default=None, compare=False, repr=False)
+    #: Whether a server holds the weights, so that there is no file.
+    is_served: ClassVar[bool] = False
 
     @property
     def origin(self) -> Origin:

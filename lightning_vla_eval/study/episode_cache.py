@@ -107,7 +107,8 @@ class EpisodeCache:
         for heading in sorted(headings.values(), key=lambda heading: -heading["made"]):
             stored = [(Episode(**each["episode"]), np.array(each["actions"])) for each in heading["trace"]]
             # The trace comes first, as it makes the policy import all that it needs.
-            if not (cause := behaviour.unlike_trace(stored, rollouts, trace) or self._edited(heading["sources"])):
+            unlike = behaviour.unlike_trace(stored, rollouts, trace, repeats=not self.checkpoint.is_served)
+            if not (cause := unlike or self._edited(heading["sources"])):
                 episodes = [e for file in files if file.heading.get("id") == heading["id"] for e in file.episodes]
                 return heading, episodes, [], None
             causes.append(cause)

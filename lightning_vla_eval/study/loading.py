@@ -64,7 +64,8 @@ class CheckpointLoader:
         seed_rng(next((seed for seed in (checkpoint.training_seed, config.seed) if seed is not None), 0))
         checkpoint.check_unchanged()
         try:
-            contents = peek(checkpoint.path) if plan.load else read_checkpoint(checkpoint.path)
+            read = peek if plan.load else read_checkpoint
+            contents = {} if checkpoint.is_served else read(checkpoint.path)
             module = _as_module(plan.load(checkpoint.path) if plan.load else config.model and config.model.build())
         finally:  # a write in between is also the cause of any error here
             checkpoint.check_unchanged()
@@ -78,7 +79,8 @@ class CheckpointLoader:
             self._runner.findings.clear()
         _use_scale_of_run(evaluator, callback_state(contents, plan.name), plan, callback.action_scale)
         try:
-            validation = _Validation(plan, checkpoint, contents, evaluator, callback.policy, work)
+            make_policy = None if checkpoint.is_served else callback.policy
+            validation = _Validation(plan, checkpoint, contents, evaluator, make_policy, work)
             del contents  # so that its weights are freed once they are loaded
             return validation.run(module, data)
         finally:

@@ -163,14 +163,14 @@ def make_plan(
     Example:
         >>> plan = make_plan(["lightning_logs/version_0"]).playing(episodes=100)  # doctest: +SKIP
     """
-    load = _imported(load) if isinstance(load, str) else load
+    load = imported("--load", load) if isinstance(load, str) else load
     given = None if config is None else Path(config).expanduser()
     configs = _configs(find_checkpoints(checkpoints, name, any_format=load is not None), given, load, name)
     first_users = {id(own): checkpoint for checkpoint, own in reversed(configs.items())}
     (first, summary), *others = ((each, configs[each].summary) for each in first_users.values())
-    rollouts = _test_rollouts(summary.rollouts, suite)
+    rollouts = on_test_split(summary.rollouts, suite)
     for checkpoint, other in others:
-        if unlike := differences(_identity_of(rollouts), _identity_of(_test_rollouts(other.rollouts, suite))):
+        if unlike := differences(_identity_of(rollouts), _identity_of(on_test_split(other.rollouts, suite))):
             raise InputError(
                 f"The configs of {first.path} and {checkpoint.path} ask for different rollouts: "
                 f"{'; '.join(unlike.values())}. Evaluate them apart, or give one --config for both."
@@ -238,17 +238,18 @@ def _described(code: Any) -> dict[str, Any]:
     return as_recipe({"is": getattr(code, "__qualname__", type(code)), **held})
 
 
-def _imported(path: str) -> Load:
+def imported(option: str, path: str) -> Callable[..., Any]:
+    """The function that an option names."""
     try:
         function = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"--load {path} cannot be imported: {error}. Expected my_module.my_function.") from None
+        raise InputError(f"{option} {path} cannot be imported: {error}. Expected my_module.my_function.") from None
     if not callable(function):
-        raise InputError(f"--load {path} must name a function, got a {type(function).__name__}.")
+        raise InputError(f"{option} {path} must name a function, got a {type(function).__name__}.")
     return function
 
 
-def _test_rollouts(during_training: Rollouts | None, suite: Suite | None) -> Rollouts | None:
+def on_test_split(during_training: Rollouts | None, suite: Suite | None) -> Rollouts | None:
     """Training's rollouts on the test split, with the suite's default number of episodes and all its conditions."""
     if during_training is None:
         return None if suite is None else Rollouts(suite, split="test")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Adds to .venv what these tests need: software GL, libGL for OpenCV, and third parties' envs.
+# Adds to .venv what these tests need: software GL, libGL for OpenCV, third parties' envs, and openpi's client.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -12,3 +12,5 @@ fi
 
 python=${VENV:-.venv}/bin/python
 "$python" -m pip install --quiet 'gymnasium[mujoco]>=1.0' 'gym-pusht>=0.1.6' 'pymunk<7' gymnasium-robotics
+# Without its dependencies, as it pins NumPy below 2.
+"$python" -m pip install --quiet --no-deps openpi-client
