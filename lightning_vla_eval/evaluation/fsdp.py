@@ -1,7 +1,7 @@
 """Runs a policy on a model that FSDP has sharded.
 
 A sharded unit gathers its weights in ``forward``, which a policy may bypass, and it gathers them from every rank, so
-all ranks must call the model equally often.
+all ranks must call the model equally often, and pass through the same units in each call.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,13 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_vla_eval._arguments import is_a
+from lightning_vla_eval._arguments import InputError, is_a
 from lightning_vla_eval.evaluation.distributed import DistributedContext, OutOfStep, StoppedByPeer
 from lightning_vla_eval.policy.batches import map_tensors
 
 T = TypeVar("T")
 FSDP1, FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 _METHOD = "_evaluation_pass"
+#: Stands for a unit's number where a call has ended.
+_END = -1
 
 
 class ShardedModel:
@@ -33,6 +35,8 @@ class ShardedModel:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._units = model, list(_outer_units(model))
+        self._all_units: list[Any] = [part for part in model.modules() if is_a(part, FSDP1, FSDP2)]
+        self._announce: Callable[[int], None] = lambda _: None
         policies = (
             unit.mixed_precision if is_a(unit, FSDP1) else unit._get_fsdp_state()._mp_policy for unit in self._units
         )
@@ -41,7 +45,7 @@ class ShardedModel:
     def call(self, model_calls: Callable[[], T]) -> T:
         """Run a function that may call any method of the outer units."""
         for unit in reversed(self._units):
-            model_calls = partial(_as_forward_pass, unit, model_calls)
+            model_calls = partial(_as_forward_pass, unit, model_calls, partial(self._before_gather, unit))
         before = torch.get_default_dtype()
         # As Lightning's "-true" precisions do. An adapter casts to it where weights have several types.
         torch.set_default_dtype(self.dtype or before)
@@ -49,6 +53,26 @@ class ShardedModel:
             return model_calls()
         finally:
             torch.set_default_dtype(before)
+
+    @contextmanager
+    def announcing(self, announce: Callable[[int], None]) -> Iterator[None]:
+        """Have ``announce`` given a unit's number before that unit gathers its weights."""
+
+        def forward(unit: Any, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._before_gather(unit)
+            return real(*args, **kwargs)
+
+        with ExitStack() as undo:
+            undo.enter_context(patch.object(self, "_announce", announce))
+            for unit in self._all_units:
+                if is_a(unit, FSDP1):
+                    undo.enter_context(patch.object(unit, "forward", partial(forward, unit, unit.forward)))
+                elif unit not in self._units:  # an outer unit is gathered already
+                    undo.enter_context(unit.register_forward_pre_hook(self._before_gather, prepend=True))
+            yield
+
+    def _before_gather(self, unit: nn.Module, *_: object) -> None:
+        self._announce(self._all_units.index(unit))
 
     def reshard(self) -> None:
         """Free the gathered weights, which a root would keep for a backward pass."""
@@ -73,9 +97,14 @@ def _outer_units(module: nn.Module, is_outermost: bool = True) -> Iterator[Any]:
             yield from _outer_units(child, is_outermost)
 
 
-def _as_forward_pass(unit: Any, model_calls: Callable[[], Any]) -> Any:
+def _as_forward_pass(unit: Any, model_calls: Callable[[], Any], before_gather: Callable[[], None]) -> Any:
     """Have FSDP take ``model_calls`` for the unit's forward pass. Its real one may be called inside."""
     results: list[Any] = []
+
+    def gather_again(gathered: list[nn.Parameter], *_: Any) -> None:
+        if any(now is not then for now, then in zip(unit.parameters(), gathered, strict=True)):
+            before_gather()
+        unit.unshard()
 
     def in_place_of_forward(*_: Any) -> None:
         undo.close()
@@ -83,7 +112,7 @@ def _as_forward_pass(unit: Any, model_calls: Callable[[], Any]) -> Any:
         if is_a(unit, FSDP1):
             undo.enter_context(patch.object(unit, "forward", unit.module.__call__))
         else:
-            undo.enter_context(unit.register_forward_hook(lambda *_: unit.unshard()))
+            undo.enter_context(unit.register_forward_hook(partial(gather_again, list(unit.parameters()))))
         with undo:
             results.append(model_calls())  # not returned, as FSDP would cast it
 
@@ -104,8 +133,10 @@ def _as_forward_pass(unit: Any, model_calls: Callable[[], Any]) -> Any:
 class Lockstep(Generic[T]):
     """Wraps a call of a sharded model. A rank that has run out of work repeats its first call until all have."""
 
-    def __init__(self, model_call: Callable[..., T], distributed: DistributedContext, device: torch.device) -> None:
-        self._model_call, self._rank, self._device = model_call, distributed.rank, device
+    def __init__(
+        self, model_call: Callable[..., T], model: ShardedModel, distributed: DistributedContext, device: torch.device
+    ) -> None:
+        self._model_call, self._model, self._rank, self._device = model_call, model, distributed.rank, device
         self._spare: Any = None
 
     @contextmanager
@@ -142,6 +173,20 @@ class Lockstep(Generic[T]):
 
     def _call(self, arguments: tuple[Any, ...]) -> T:
         try:
-            return self._model_call(*arguments)
+            with self._model.announcing(self._require_same_unit):
+                result = self._model_call(*arguments)
+            self._require_same_unit(_END)
         except Exception as error:
             raise OutOfStep(error) from None
+        return result
+
+    def _require_same_unit(self, number: int) -> None:
+        """Raise on every rank unless all go on to this unit. One that gathered alone would wait for ever."""
+        ends = torch.tensor([number, -number], device=self._device)
+        dist.all_reduce(ends, dist.ReduceOp.MAX)
+        if ends.sum().item():
+            raise InputError(
+                "Under FSDP every rank must pass through the same sharded layers in each call of the policy, but here "
+                "they depend on the data, as where a head decodes until an end token. Decode a fixed number of steps "
+                "and cut the result afterwards, or evaluate whole checkpoints with `lightning-vla-eval watch`."
+            )

@@ -101,8 +101,9 @@ class InferenceContext:
         self, model_call: Callable[..., T], distributed: DistributedContext
     ) -> AbstractContextManager[Callable[..., T]]:
         """Gives the function to use in place of ``model_call``, which keeps the ranks of a sharded model in step."""
-        is_needed = self.sharded and distributed.size > 1
-        return Lockstep(model_call, distributed, self.device).calls() if is_needed else nullcontext(model_call)
+        if self.sharded and distributed.size > 1:
+            return Lockstep(model_call, self.sharded, distributed, self.device).calls()
+        return nullcontext(model_call)
 
     def move(self, batch: Any) -> Any:
         """A batch on the device, with its floating tensors in ``dtype``."""

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -85,6 +86,21 @@ class WithLoop(Sharded):
         return self(batch)
 
 
+class Decoding(Sharded):
+    """Calls a part of itself again and again, as a head does until its end token. Rank 1 needs one more call."""
+
+    def __init__(self, shard, part):
+        super().__init__(shard)
+        self.part = part
+
+    def encode(self, observation):
+        batch = {"observation.state": observation["observation.state"], "action": self.zeros(observation)}
+        context = self.network.encode(observation)
+        for _ in range(1 + (RANK == 1)):
+            self.network(dict(batch)) if self.part == "network" else self.network.blocks(context)
+        return context
+
+
 class FSDPOnCPU(FSDPStrategy):
     """Lightning hands FSDP a GPU's number, and has it offload saved weights to the CPU, which crashes on a CPU."""
 
@@ -105,8 +121,8 @@ def wrapped(module, **options):
     return fsdp.FullyShardedDataParallel(module, device_id=torch.device("cpu"), **options)
 
 
-def wrap_network(module):
-    module.network = wrapped(module.network)
+def wrap_network(module, **options):
+    module.network = wrapped(module.network, **options)
 
 
 def fully_shard(*names, **options):
@@ -150,6 +166,15 @@ def validate(**options):
     return scores(trainer.validate(Sharded(fully_shard("network")), verbose=False)[0])
 
 
+def decode(shard, part, make_strategy):
+    trainer = make_trainer(callback(), strategy=make_strategy(), devices=SIZE)
+    return scores(trainer.validate(Decoding(shard, part), verbose=False)[0])
+
+
+def shard_whole(**options):
+    return lambda module: fsdp.fully_shard(module.network, mesh=module.device_mesh["data_parallel"], **options)
+
+
 def refusal(action):
     try:
         action()
@@ -172,6 +197,16 @@ FITS = {
     "FSDP, nested": (Sharded, lambda: FSDPOnCPU(auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({Block, Network}))),
     "half fully_shard": (lambda: Sharded(half()), model_parallel),
 }
+#: Layouts in which the extra call gathers weights, and others in which they stay gathered.
+DECODERS = {
+    "FSDP, blocks": (lambda module: None, "blocks", FSDPOnCPU),
+    "fully_shard, blocks": (fully_shard("network"), "blocks", model_parallel),
+    "fully_shard, a unit that frees its weights": (shard_whole(reshard_after_forward=True), "network", model_parallel),
+}
+GATHERED_DECODERS = {
+    "FSDP, one unit": (partial(wrap_network, auto_wrap_policy=None), "network", FSDPOnCPU),
+    "fully_shard, one unit": (shard_whole(reshard_after_forward=False), "network", model_parallel),
+}
 UNEVEN = range(7), range(7, 11), []
 FEWER_THAN_RANKS = {"rollouts": slider(episodes=1, conditions=[])}
 
@@ -189,6 +224,8 @@ def main():
     results = {name: fit(name, *case) for name, case in FITS.items()}
     results["idle ranks"] = validate(dataloader=DataLoader(Stream(Demos(11), UNEVEN[RANK]), 2), **FEWER_THAN_RANKS)
     results["whole episodes"] = validate(**whole_episodes())
+    results |= {name: refusal(partial(decode, *case)) for name, case in DECODERS.items()}
+    results |= {name: decode(*case) for name, case in GATHERED_DECODERS.items()}
     broken = Slider("raise" if RANK == 1 else None, "build")
     results["broken simulator"] = refusal(lambda: validate(rollouts=slider(broken)))
     parallel = model_parallel(data_parallel_size=1, tensor_parallel_size=SIZE)

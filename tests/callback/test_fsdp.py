@@ -11,7 +11,15 @@ from torch.utils.data import DataLoader
 
 from lightning_vla_eval import read_records
 from lightning_vla_eval.policy.checkpoints import load_checkpoint
-from tests.callback.fsdp_cases import FEWER_THAN_RANKS, FITS, Sharded, callback, whole_episodes
+from tests.callback.fsdp_cases import (
+    DECODERS,
+    FEWER_THAN_RANKS,
+    FITS,
+    GATHERED_DECODERS,
+    Sharded,
+    callback,
+    whole_episodes,
+)
 from tests.toys import Demos, Stream, make_trainer, rank_environments, run_together, scores
 
 SIZE = 3
@@ -43,7 +51,12 @@ def test_a_sharded_model_gets_the_single_process_answer_and_trains_the_same():
 
     expected, _ = alone(Sharded(), dataloader=DataLoader(Stream(Demos(11)), 2), **FEWER_THAN_RANKS)
     traced, _ = alone(Sharded(), **whole_episodes())
+    usual, _ = alone(Sharded())
     for each in (results, *others):
+        for name in DECODERS:
+            assert "Decode a fixed number of steps" in each[name], name
+        for name in GATHERED_DECODERS:
+            assert each[name] == pytest.approx(usual, rel=1e-5), name
         assert each["whole episodes"] == pytest.approx(traced, rel=1e-5) and "val/start_rate" in traced
         assert each["idle ranks"] == pytest.approx(expected, rel=1e-5)
         assert "the renderer fell over" in each["broken simulator"]
