@@ -30,7 +30,8 @@ class Connection:
     """
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self.name, self._api_key, self._timeout = url.partition("?")[0], api_key, timeout
+        self.name, _, query = url.partition("?")
+        self._secrets, self._timeout = [each for each in (api_key, query) if each], timeout
         self._is_late, self._first_fault, self._open = False, "", ExitStack()
         parts = urlsplit(url)
         try:
@@ -79,8 +80,9 @@ class Connection:
             self._link.socket.shutdown(socket.SHUT_RDWR)
 
     def fault(self, what: str) -> ConnectionError:
-        """The error for something that this server did, in one printable line without the key."""
-        what = what.replace(self._api_key, "***") if self._api_key else what
+        """The error for something that this server did, in one printable line without the key or the query."""
+        for secret in self._secrets:
+            what = what.replace(secret, "***")
         line = "".join(letter if letter.isprintable() else " " for letter in what[:_MOST_CHARACTERS])
         return ConnectionError(f"The policy server at {self.name} {line.rstrip('. ')}.")
 

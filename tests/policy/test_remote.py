@@ -121,6 +121,8 @@ def test_a_server_that_is_absent_or_is_something_else_is_named():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionError, match=r"ws://127.0.0.1:\d+/ cannot be reached"):
             draw(RemotePolicy(f"ws://127.0.0.1:{unused.getsockname()[1]}/?token={KEY}"))
+    with serving(lambda _: f"bad token={KEY}") as server, pytest.raises(ConnectionError, match=r"bad \*\*\*\.$"):
+        draw(RemotePolicy(f"{server.url}/?token={KEY}"))
     with serving(echo, b"\x01") as server, pytest.raises(ConnectionError, match="in place of a map"):
         draw(RemotePolicy(server.url))
 
