@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         SampleSpread,
         VelocityLoss,
     )
-    from lightning_vla_eval.policy import FlowPolicy, PerEpisode, Policy, SamplerPolicy, share_weights
+    from lightning_vla_eval.policy import FlowPolicy, PerEpisode, Policy, RemotePolicy, SamplerPolicy, share_weights
     from lightning_vla_eval.records import Episode, read_records
     from lightning_vla_eval.report.writer import RunWriter
     from lightning_vla_eval.sim import Condition, Environment, Scene, Start, Suite, Task
@@ -39,6 +39,7 @@ __all__ = [
     "FlowPolicy",
     "PerEpisode",
     "Policy",
+    "RemotePolicy",
     "ReverseKL",
     "RobustActionError",
     "RolloutRunner",
@@ -63,7 +64,7 @@ _EXPORTS = {
     "callback": "VLAEvalCallback",
     "evaluation": "Evaluator Example RolloutRunner Rollouts run_rollouts split_by_episode",
     "metrics": "ActionMSE EnergyScore ReverseKL RobustActionError SampleSpread VelocityLoss",
-    "policy": "FlowPolicy PerEpisode Policy SamplerPolicy share_weights",
+    "policy": "FlowPolicy PerEpisode Policy RemotePolicy SamplerPolicy share_weights",
     "records": "Episode read_records",
     "report.writer": "RunWriter",
     "sim": "Condition Environment Scene Start Suite Task",

@@ -82,7 +82,7 @@ class Tokens(Head):
         self.register_buffer("is_earlier", torch.ones(self.values, self.values).tril(-1).repeat_interleave(width, 0))
 
     def loss(self, context, chunks):
-        tokens = torch.bucketize(chunks.flatten(1), (self.centres[1:] + self.centres[:-1]) / 2)
+        tokens = torch.bucketize(chunks.flatten(1).contiguous(), (self.centres[1:] + self.centres[:-1]) / 2)
         before = nn.functional.linear(self.centres[tokens], self.earlier.weight * self.is_earlier, self.earlier.bias)
         hidden = silu(self.net(context[:, : self.features])[:, None] + before.unflatten(1, (self.values, -1)))
         logits = hidden.transpose(0, 1) @ self.readout

@@ -4,5 +4,6 @@ from lightning_vla_eval.policy.adapters import FlowPolicy, SamplerPolicy
 from lightning_vla_eval.policy.lerobot import LeRobotPolicy
 from lightning_vla_eval.policy.per_episode import PerEpisode, share_weights
 from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.policy.remote import RemotePolicy
 
-__all__ = ["FlowPolicy", "LeRobotPolicy", "PerEpisode", "Policy", "SamplerPolicy", "share_weights"]
+__all__ = ["FlowPolicy", "LeRobotPolicy", "PerEpisode", "Policy", "RemotePolicy", "SamplerPolicy", "share_weights"]

@@ -118,6 +118,12 @@ def test_a_policy_with_state_is_refused_with_the_way_to_wrap_it(has_reset, ramp,
         run_rollouts(Queued(has_reset, ramp), slider(max_batch=max_batch))
 
 
+def test_a_runner_checks_each_new_policy():
+    with RolloutRunner(slider()) as runner, pytest.raises(ValueError, match="earlier calls"):
+        for policy in (noisy_policy(), Queued()):
+            runner.run(policy)
+
+
 def test_policies_that_share_their_state_are_refused():
     model = Queued()
     with pytest.raises(ValueError, match="share their state"):

@@ -94,6 +94,7 @@ def test_only_the_frames_that_the_policy_needs_are_drawn(history, steps):
 def test_history_holds_consecutive_steps_with_the_first_repeated():
     seen = []
     policy = SamplerPolicy(lambda o: seen.append(o) or torch.zeros(1, *CHUNK), history=3)
+    policy.repeats = False  # or the check for state would call it too
     run_rollouts(policy, slider(episodes=1, conditions=[], execute=2))
     assert [o["observation.state"][0, :, 2].tolist() for o in seen[:3]] == [[0, 0, 0], [0, 1, 2], [2, 3, 4]]
     image = seen[0]["observation.images.side"]

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from lightning_vla_eval.evaluation.rollout.cost import Cost, TimedAct
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode, Scheduler, share
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.evaluation.rollout.trials import ActionLog, Trials
-from lightning_vla_eval.policy.protocol import Policy
+from lightning_vla_eval.policy.protocol import Policy, networks_of
 from lightning_vla_eval.records.types import REFERENCE, Episode, as_stored
 from lightning_vla_eval.sim.pool import WorkerPool
 from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Sources, Video
@@ -90,7 +91,8 @@ class RolloutRunner:
         self.cost: Cost | None = None
         self.findings: dict[str, str] = {}
         self._cautions: dict[str, str] = {}
-        self._has_solved_starts, self._checks_state = False, True
+        self._has_solved_starts = False
+        self._stateless: tuple[object, ...] = ()
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -282,10 +284,12 @@ class RolloutRunner:
             return actor.act(episodes, cast(ActionSpace, self._pool.action_space), infer)
 
         with self._pool.in_use(), context.evaluating(policy), torch_threads(self._threads):
-            actor = Actor(policy, self.rollouts, context, inspect, self._checks_state)
+            # The callback makes the same policy of the same networks each time, and one check for state will do.
+            kind = type(policy), *map(weakref.ref, networks_of(policy))
+            actor = Actor(policy, self.rollouts, context, inspect, checks_state=not kind[1:] or kind != self._stateless)
             with context.in_lockstep(actor.infer, self._ranks) as infer:
                 yield Scheduler(self._pool, act, actor.history, self._simulators), actor
-            self._checks_state = actor.checks_state  # a runner's later policies are the same but for their weights
+            self._stateless = () if actor.checks_state else kind
 
     def _record(self, running: RunningEpisode, end: Done | SimulatorError) -> Episode:
         (scene, condition), start = (running.job.scene, running.job.condition), running.observed.start
