@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_vla_eval import VLAEvalCallback
+from lightning_vla_eval import PerEpisode, SamplerPolicy, VLAEvalCallback, run_rollouts, share_weights
 from lightning_vla_eval.policy import LeRobotPolicy
 from tests.lerobot.models import IMAGE, NAMES, SIDE, STATE, as_in_training, raw_batch
 from tests.slider import Slider, SliderEnvironment
@@ -122,3 +122,27 @@ def test_half_precision_scores_about_the_same(module_of, name, precision):
     full, half = validate(module, batch), validate(module, batch, precision=precision)
     assert half != full
     assert half["val/energy_score"] == pytest.approx(full["val/energy_score"], rel=0.05)
+
+
+def selecting(policy, pre, post):
+    """LeRobot's own loop, with its queue and its ensembling."""
+    policy.reset()
+    return SamplerPolicy(lambda observation: post(policy.select_action(pre(dict(observation))))[:, None])
+
+
+def actions_of(policy, **options):
+    suite = SliderWithCamera(max_steps=7)
+    suite.notes = []
+    run_rollouts(policy, slider(suite, episodes=3, conditions=[], **options))
+    return np.array([note[-1] for note in sorted(note for note in suite.notes if note[0] == "step")])
+
+
+@pytest.mark.parametrize(
+    ("settings", "execute"), [({}, 4), ({"temporal_ensemble_coeff": 0.5, "n_action_steps": 1}, None)]
+)
+def test_act_plays_as_its_own_select_action_does_for_each_episode(build, settings, execute):
+    policy, *processors = build("act", cameras=[SIDE], action=1, **settings)
+    own = actions_of(PerEpisode(lambda: selecting(share_weights(policy), *processors)))
+    np.testing.assert_allclose(actions_of(LeRobotPolicy(policy, *processors), execute=execute), own, atol=1e-4)
+    with pytest.raises(ValueError, match="PerEpisode"):
+        run_rollouts(selecting(policy, *processors), slider(SliderWithCamera(), episodes=8, conditions=[]))
