@@ -1,10 +1,11 @@
 """A policy that has state, of which each episode gets its own."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval.policy.protocol import Policy, check_policy, networks_behind, networks_of
@@ -75,4 +76,14 @@ def share_weights(module: _Module) -> _Module:
     """
     # A LightningModule's Trainer is no part of its state.
     kept = [*module.parameters(), *(vars(part).get("_trainer") for part in module.modules())]
-    return copy.deepcopy(module, {id(each): each for each in kept})
+    with _DetachedCopies():
+        return copy.deepcopy(module, {id(each): each for each in kept})
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """Lets ``deepcopy`` take a hidden state that training has left attached to its graph."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))

@@ -216,7 +216,8 @@ def _settings_of(rollouts: Rollouts | None) -> dict[str, Any]:
 def _identity_of(rollouts: Rollouts | None) -> dict[str, Any]:
     if rollouts is None:
         return {}
-    conditions = (re.sub(r" at 0x\w+", "", repr(each)).encode() for each in rollouts.suite.conditions)
+    texts = (f"{each!r}{each.policy_latency or ''}" for each in rollouts.suite.conditions)
+    conditions = (re.sub(r" at 0x\w+", "", text).encode() for text in texts)
     return _settings_of(rollouts) | {
         "suite": _described(rollouts.suite),
         "tasks": [task.name for task in rollouts.suite.tasks],

@@ -112,8 +112,10 @@ def test_a_network_s_outcomes_are_the_same_at_any_number_of_workers_and_no_row_i
     torch.manual_seed(0)
     network, rows = Chaotic(13, 4), []
     network.register_forward_hook(lambda _, __, output: rows.append(len(output)))
-    first = run_rollouts(policy := SamplerPolicy(network, noise_shape=CHUNK), slider(episodes=7, max_batch=5))
-    assert sum(rows) == sum(-(-episode.steps // 2) for episode in first) + 3 * 5  # the check for state calls it thrice
+    policy = SamplerPolicy(network, noise_shape=CHUNK)
+    policy.repeats = False  # or the check for state would call it too
+    first = run_rollouts(policy, slider(episodes=7, max_batch=5))
+    assert sum(rows) == sum(-(-episode.steps // 2) for episode in first)
     assert all(run_rollouts(policy, slider(episodes=7, max_batch=5, workers=count)) == first for count in (1, 3))
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import random
 from collections import deque
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -111,16 +112,33 @@ def test_each_episode_gets_its_own_queue_and_the_same_weights():
     assert all(each.weight is model.weight for each in made) and model.training and not model.queue
 
 
-@pytest.mark.parametrize(("has_reset", "ramp"), [(True, 0.001), (True, 0), (False, 0.001)])
-@pytest.mark.parametrize("max_batch", [1, 3])
-def test_a_policy_with_state_is_refused_with_the_way_to_wrap_it(has_reset, ramp, max_batch):
+def counting():
+    calls = count()
+    return SamplerPolicy(lambda x: torch.full((len(x["task"]), 4, 1), 0.1 * (next(calls) < 10)))
+
+
+@pytest.mark.parametrize("make", [Queued, lambda: Queued(False), lambda: Queued(False, ramp=0), counting])
+@pytest.mark.parametrize("options", [{"max_batch": 1}, {"max_batch": 3}, {"episodes": 4, "conditions": ["slow"]}])
+def test_a_policy_with_state_is_refused_with_the_way_to_wrap_it(make, options):
     with pytest.raises(ValueError, match=r"depends on its earlier calls.*PerEpisode\(make\)"):
-        run_rollouts(Queued(has_reset, ramp), slider(max_batch=max_batch))
+        run_rollouts(make(), slider(**options))
+
+
+def test_a_copy_takes_a_hidden_state_that_training_left():
+    model = nn.Linear(1, 1)
+    model.states = deque([model(torch.ones(1))])
+    assert share_weights(model).states[0] == model.states[0]
+
+
+def test_only_a_number_is_a_policys_ensemble():
+    policy = clock()
+    policy.ensemble = False
+    assert actions_by_condition(policy) == actions_by_condition(clock())
 
 
 def test_a_runner_checks_each_new_policy():
     with RolloutRunner(slider()) as runner, pytest.raises(ValueError, match="earlier calls"):
-        for policy in (noisy_policy(), Queued()):
+        for policy in (noisy_policy(), counting()):
             runner.run(policy)
 
 

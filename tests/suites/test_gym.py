@@ -117,9 +117,10 @@ def test_a_nan_in_the_observation_is_a_failure():
 def test_frames_are_drawn_only_when_the_policy_reads_them():
     envs, seen = [], []
     suite = GymSuite(lambda: envs.append(sled(draws="sketch")) or envs[-1], render="front", instruction="pull")
-    play(suite, pull(0.0, seen), episodes=1, execute=4)
-    # The check for state calls the policy three times more, and the last frame is drawn to close the env.
-    assert envs[-1].unwrapped.frames == len(seen) - 3 + 1 == 6
+    policy = pull(0.0, seen)
+    policy.repeats = False  # or the check for state would call it too
+    play(suite, policy, episodes=1, execute=4)
+    assert envs[-1].unwrapped.frames == len(seen) + 1 == 6  # the last is drawn to close the env
     assert seen[0]["observation.images.front"].shape == (1, 3, 4, 4)
     assert seen[0]["observation.state"].shape == (1, 2) and seen[0]["task"] == ["pull"]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from lightning_vla_eval._arguments import InputError
 
-T = TypeVar("T")
+#: The calls before which the question is repeated. They fall on different places in a queue of any usual length.
+_ASKED_BEFORE = (0, 1, 2, 5, 12, 37)
 _PLAIN = (
     "The policy's answer to an observation depends on its earlier calls, as with an action queue, a recurrent state or "
     "LeRobot's select_action. Episodes share its calls, so each would get the others' actions. Give each episode a "
@@ -21,18 +22,29 @@ _SHARED = (
 )
 
 
-def refuse_shared_state(start: Callable[[], Callable[[T], np.ndarray]], one: T, other: T, is_per_episode: bool) -> None:
-    """Raise where the answer to one input changes once another episode has been given the other.
+class StateCheck:
+    """Asks a policy the same question now and then during an evaluation, and refuses it where the answer changes.
 
     Args:
-        start: gives what a new episode calls, which has the same randomness each time.
+        start: gives a function that asks it as a new episode would, with the same randomness each time.
     """
-    alone = start()(one)
-    neighbour, own = start(), start()
-    others, again = neighbour(other), own(one)
-    start()
-    # Kernels that do not repeat change the last digits, or a few tokens.
-    alone, others, again = (np.nan_to_num(each).reshape(len(each), -1) for each in (alone, others, again))
-    tolerance = 0.1 * abs(alone - others).max(axis=1) + 1e-3 * abs(alone).max(axis=1)
-    if (abs(alone - again).max(axis=1) > tolerance).mean() >= 0.5:
-        raise InputError(_SHARED if is_per_episode else _PLAIN)
+
+    def __init__(self, start: Callable[[], Callable[[], np.ndarray]], is_per_episode: bool) -> None:
+        # All are started now, since starting one may clear the state that they share.
+        first, self._asks = start(), {call: start() for call in _ASKED_BEFORE}
+        self._answer, self._message = _flat(first()), _SHARED if is_per_episode else _PLAIN
+
+    def before_call(self, call: int, latest: np.ndarray | None) -> None:
+        """Ask again if it is due. ``latest`` is a chunk for another observation, which shows how answers differ."""
+        if call not in self._asks:
+            return
+        answer, again = self._answer, _flat(self._asks.pop(call)())
+        usual = 0 if latest is None else abs(answer - _flat(latest[None])).max(axis=1)
+        # Kernels that do not repeat change the last digits, or a few tokens.
+        tolerance = 0.1 * usual + (0.05 if latest is None else 1e-3) * abs(answer).max(axis=1)
+        if (abs(answer - again).max(axis=1) > tolerance).mean() >= 0.5:
+            raise InputError(self._message)
+
+
+def _flat(chunks: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(chunks).reshape(len(chunks), -1)

@@ -1,7 +1,8 @@
 """Calls the policy on a batch of simulator observations, and turns its chunks into the actions that run."""
 
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ import torch
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
-from lightning_vla_eval.evaluation.checks.state import refuse_shared_state
+from lightning_vla_eval.evaluation.checks.state import StateCheck
 from lightning_vla_eval.evaluation.held_out.loaders import seeded
 from lightning_vla_eval.evaluation.inference import InferenceContext, seed_rng
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode
@@ -29,12 +30,11 @@ class Actor:
 
     Args:
         inspect: is shown the first batch as the policy is about to get it.
-        checks_state: refuse, at the second call, a policy whose answer depends on earlier calls.
+        checks_state: refuse a policy whose answer depends on earlier calls.
 
     Attributes:
         execute: how many actions of a chunk run. The suite's default shrinks to fit a shorter chunk.
         ensemble: the rollouts', or else the policy's.
-        checks_state: False once that has been checked.
     """
 
     def __init__(
@@ -47,23 +47,28 @@ class Actor:
     ) -> None:
         if isinstance(policy, PerEpisode) and context.sharded:
             raise InputError("PerEpisode does not run on a sharded model. Evaluate the saved checkpoints with `watch`.")
-        self.ensemble = getattr(policy, "ensemble", None) if rollouts.ensemble is None else rollouts.ensemble
+        own = getattr(policy, "ensemble", None)  # a model may use the name for something else
+        is_decay = type(own) in (int, float) and rollouts.ensemble is None
+        self.ensemble = replace(rollouts, ensemble=own).ensemble if is_decay else rollouts.ensemble
         usual = rollouts.suite.default_execute if self.ensemble is None else 1
         self.history, self.execute = policy.history, rollouts.execute or usual
-        self.checks_state = checks_state and getattr(policy, "repeats", True)
+        self._checks_state = checks_state and getattr(policy, "repeats", True)
         self._policy, self._rollouts, self._context, self._inspect = policy, rollouts, context, inspect
         self._noise_shape, self._calls = getattr(policy, "noise_shape", None), 0
         self._latencies = {each.name: rollouts.latency + each.policy_latency for each in rollouts.suite.conditions}
         # An episode's state goes with it, however it ends.
         self._executors = WeakKeyDictionary[RunningEpisode, ChunkExecutor]()
         self._policies = WeakKeyDictionary[RunningEpisode, Policy]()
-        self._first_rows: list[Observed] = []
+        self._check: StateCheck | None = None
+        self._latest: np.ndarray | None = None
 
     def act(self, episodes: Sequence[RunningEpisode], space: ActionSpace, infer: Infer | None = None) -> np.ndarray:
         """The next ``(B, execute, A)`` actions of these episodes. A sharded model passes its own ``infer``."""
         rows, infer, shape = [each.observed for each in episodes], infer or self.infer, self._noise_shape
-        if self.checks_state:
-            self._check_state(rows, infer)
+        if self._checks_state:
+            is_per_episode = isinstance(self._policy, PerEpisode)
+            self._check = self._check or StateCheck(partial(self._start_asking, rows, infer), is_per_episode)
+            self._check.before_call(self._calls, self._latest)
         noise = (
             None
             if shape is None
@@ -77,7 +82,7 @@ class Actor:
             chunks = np.concatenate(parts)
         else:
             chunks = infer(rows, noise, derive_seed(self._rollouts.seed, episodes[0].job.scene, self._calls))
-        self._calls += 1
+        self._calls, self._latest = self._calls + 1, chunks[-1]
         actions = self._executed(chunks, len(space.low))
         for at, episode in enumerate(episodes):
             if (latency := self._latencies[episode.job.condition]) or self.ensemble is not None:
@@ -109,28 +114,19 @@ class Actor:
             self._policies[episode] = policy.start()
         return self.infer([episode.observed], noise, seed, self._policies[episode])
 
-    def _check_state(self, rows: list[Observed], infer: Infer) -> None:
-        """Once there are two batches of observations, check the policy on them."""
-        policy = self._policy
-        if not self._first_rows:
-            self._first_rows = rows[:1] if isinstance(policy, PerEpisode) else rows
-            return
-        size, self.checks_state = len(self._first_rows), False
+    def _start_asking(self, rows: list[Observed], infer: Infer) -> Callable[[], np.ndarray]:
+        """For the check for state: a function that gives these observations to the policy, or to a new one."""
+        seed_rng(0, self._context.device)
+        policy, shape = self._policy, self._noise_shape
+        own = [policy.start()] if isinstance(policy, PerEpisode) else []
+        rows = rows[:1] if own else rows
 
-        def start() -> Callable[[list[Observed]], np.ndarray]:
-            seed_rng(0, self._context.device)
-            own = [policy.start()] if isinstance(policy, PerEpisode) else []
-            getattr(policy, "reset", lambda: None)()
+        def ask() -> np.ndarray:
+            noise = np.random.default_rng(0).standard_normal((len(rows), 1, *shape), np.float32) if shape else None
+            with seeded([policy, own, self._rollouts.prepare], 0):  # it may hold a generator of its own
+                return infer(rows, noise, 0, *own)
 
-            def call(rows: list[Observed]) -> np.ndarray:
-                shape = (size, 1, *(self._noise_shape or ()))
-                noise = np.random.default_rng(0).standard_normal(shape, np.float32) if self._noise_shape else None
-                with seeded([policy, own, self._rollouts.prepare], 0):  # it may hold a generator of its own
-                    return infer(rows, noise, 0, *own)
-
-            return call
-
-        refuse_shared_state(start, [*islice(cycle(rows), size)], self._first_rows, isinstance(policy, PerEpisode))
+        return ask
 
     def _collate(self, rows: Sequence[Observed]) -> dict[str, Any]:
         batch: dict[str, Any] = {}

@@ -24,10 +24,11 @@ class Cost:
     simulators: float
 
     def __str__(self) -> str:
-        rollouts, seconds = self.rollouts, max(self.policy, self.simulators)
+        rollouts, parts = self.rollouts, (self.policy, self.simulators)
+        seconds = sum(parts) if rollouts.workers == 0 else max(parts)  # workers simulate while the policy works
         sizes = len(rollouts.suite.tasks), len(rollouts.condition_names), rollouts.episode_count
         unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
-        slower = "policy" if seconds == self.policy else "simulators"
+        slower = "policy" if self.policy > self.simulators else "simulators"
         return (
             f"Each evaluation plays {math.prod(sizes):,} episodes of {rollouts.suite.name} (tasks x conditions x "
             f"episodes: {' x '.join(map(str, sizes))}). If all run for {self.max_steps} steps, that takes roughly "

@@ -92,7 +92,8 @@ class RolloutRunner:
         self.findings: dict[str, str] = {}
         self._cautions: dict[str, str] = {}
         self._has_solved_starts = False
-        self._stateless: tuple[object, ...] = ()
+        #: The code of the policies that have passed the check for state, through a whole evaluation.
+        self._stateless: set[object] = set()
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -141,6 +142,7 @@ class RolloutRunner:
                     if episode.outcome in ("timeout", "failure"):
                         _keep_first(result.failures, [(episode, Replay(running.job, np.concatenate(running.chunks)))])
                     advance(1)
+            self._stateless |= {_code_of(policy)} if own else set()
             ran: dict = {"execute": actor.execute, "history": actor.history, "max_batch": self._max_batch}
             ran |= {} if actor.ensemble is None else {"ensemble": actor.ensemble}
             ran |= {"workers": self._pool.processes, "timeout": float(self._pool.timeout)}
@@ -284,12 +286,9 @@ class RolloutRunner:
             return actor.act(episodes, cast(ActionSpace, self._pool.action_space), infer)
 
         with self._pool.in_use(), context.evaluating(policy), torch_threads(self._threads):
-            # The callback makes the same policy of the same networks each time, and one check for state will do.
-            kind = type(policy), *map(weakref.ref, networks_of(policy))
-            actor = Actor(policy, self.rollouts, context, inspect, checks_state=not kind[1:] or kind != self._stateless)
+            actor = Actor(policy, self.rollouts, context, inspect, _code_of(policy) not in self._stateless)
             with context.in_lockstep(actor.infer, self._ranks) as infer:
                 yield Scheduler(self._pool, act, actor.history, self._simulators), actor
-            self._stateless = () if actor.checks_state else kind
 
     def _record(self, running: RunningEpisode, end: Done | SimulatorError) -> Episode:
         (scene, condition), start = (running.job.scene, running.job.condition), running.observed.start
@@ -301,6 +300,13 @@ class RolloutRunner:
     def action_space(self) -> ActionSpace | None:
         """The bounds of the suite's actions, or None until a worker has started."""
         return self._pool.action_space
+
+
+def _code_of(policy: Policy) -> object:
+    """What the policies of one run's checkpoints have in common: their class, and the function that they adapt."""
+    function = getattr(policy, "_head", getattr(policy, "_make", None))
+    function = getattr(function, "func", function)
+    return type(policy), getattr(function, "__code__", type(function))
 
 
 def _keep_first(failures: dict[str, tuple[Episode, Replay]], offered: Iterable[tuple[Episode, Replay]]) -> None:
