@@ -51,6 +51,7 @@ def time_suite(suite: Libero, actions: np.ndarray, episodes: int) -> tuple[float
         chunks = iter(torch.from_numpy(actions).reshape(-1, 1, CHUNK, 7).repeat(episodes, 1, 1, 1))
         return SamplerPolicy(lambda observation: next(chunks))
 
+    suite.envs_per_worker = 1  # the replay needs the episodes one after another
     with RolloutRunner(Rollouts(suite, episodes=episodes, conditions=[], execute=CHUNK, workers=1)) as runner:
         runner.run(replay())
         start = cpu_seconds()

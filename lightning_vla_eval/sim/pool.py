@@ -21,6 +21,7 @@ class WorkerPool:
 
     def __init__(self, suite: Suite, processes: int, timeout: float, first_number: int = 0) -> None:
         self.processes, self.size = processes, max(processes, 1)
+        self.tasks_per_worker = suite.tasks_per_worker()
         self.action_space: ActionSpace | None = None
         self._suite, self.timeout, self._first_number = suite, timeout, first_number
         self._workers: dict[int, Worker] = {}

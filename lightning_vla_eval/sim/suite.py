@@ -223,6 +223,13 @@ class Suite(ABC):
         """How many scenes each task has in ``split``, or None where they are drawn without end."""
         return None
 
+    def tasks_per_worker(self) -> int | None:
+        """The most tasks that one process may play at a time, or None where a task costs little to load and to keep.
+
+        With a limit, ranks and workers keep to their own tasks, so batches depend on the number of workers.
+        """
+        return None
+
     def default_workers(self, cores: int) -> int:
         """How many worker processes to start where ``cores`` are free. A heavy suite also minds the memory."""
         return min(cores, 16)

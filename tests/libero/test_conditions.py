@@ -96,12 +96,13 @@ def test_the_slower_arm_covers_three_quarters_of_the_way_even_on_an_overlarge_ac
 @pytest.mark.parametrize("condition", ["camera_moved", "arm_moved"])
 def test_a_frame_that_is_partly_redrawn_equals_one_drawn_whole(env, condition):
     start(env, "libero_spatial_3", condition)
+    last = {}
     for action in np.random.default_rng(0).uniform(-1, 1, (4, 7)):
         for _ in range(8):
             env.step(action)
         for camera in CAMERAS.values():
             seen = env.world.seen()
-            np.testing.assert_array_equal(env.cameras.render(seen, camera), env.cameras.draw(seen, camera))
+            np.testing.assert_array_equal(env.cameras.render(seen, camera, last), env.cameras.draw(seen, camera))
 
 
 @pytest.mark.parametrize("wording", ["paraphrase", "synonym"])

@@ -71,7 +71,8 @@ class RolloutRunner:
             raise TypeError(f"Expected Rollouts(suite, ...), got {type(rollouts).__name__}.")
         self.rollouts, suite = rollouts.with_default_split("test"), rollouts.suite
         self._ranks = ranks = distributed or DistributedContext()
-        self._jobs = share(self.rollouts.jobs(), ranks.rank, ranks.size)
+        self._by_task = suite.tasks_per_worker() is not None
+        self._jobs = share(self.rollouts.jobs(), ranks.rank, ranks.size, self._by_task)
         self._max_batch = rollouts.max_batch or suite.default_max_batch
         cores = max(1, cpu_count() // ranks.per_machine)
         usual = suite.default_workers(cores)
@@ -120,7 +121,7 @@ class RolloutRunner:
             InputError: where every scene of the reference condition is solved at reset.
         """
         ranks, where = self._ranks, context or InferenceContext.of(policy)
-        own = self._jobs if jobs is None else share(jobs, ranks.rank, ranks.size)
+        own = self._jobs if jobs is None else share(jobs, ranks.rank, ranks.size, self._by_task)
 
         def play_share() -> tuple[RolloutResult, dict[str, str], bool]:
             result, actions = RolloutResult([], {}, {}), ActionLog()

@@ -6,10 +6,12 @@ import mujoco
 import numpy as np
 
 PHYSICS_STEPS = 25
+#: The attributes of an arm and of its controller.
+ArmMemory = tuple[dict[str, Any], dict[str, Any]]
 
 
 class Arm:
-    """Drives a robosuite robot for one episode, as each reset makes a new controller.
+    """Drives a robosuite robot until its next reset, which makes a new controller.
 
     The torques come from robosuite's own functions, on arrays in its memory layouts. Any other arithmetic differs in
     the last bit, which contacts amplify until the episode ends differently.
@@ -18,6 +20,7 @@ class Arm:
         seen_qpos: the ``qpos`` that stock LIBERO's observations show: that at the start of the last but one physics
             step.
         seen_fingers: the finger positions that they show: those at the end of that step.
+        posed_qpos: the ``qpos`` that MuJoCo's poses and contacts follow from: that at the start of the last step.
     """
 
     def __init__(self, robot: Any, model: mujoco.MjModel, data: mujoco.MjData) -> None:
@@ -43,6 +46,18 @@ class Arm:
         self._linear, self._angular = jacobian[:3], jacobian[3:]
         self._blocks = self._all_mass[dofs, dofs], jacobian[:, dofs], jacobian[:3, dofs], jacobian[3:, dofs]
         self.seen_qpos, self.seen_fingers = self._qpos.copy(), self._fingers.copy()
+        self.posed_qpos = self._qpos.copy()
+
+    def memory(self) -> ArmMemory:
+        """A copy of all that the arm and its controller carry from one step to the next."""
+        own = {name: getattr(self, name) for name in ("_grip", "seen_qpos", "seen_fingers", "posed_qpos")}
+        controller = {name: value for name, value in vars(self._controller).items() if name != "sim"}
+        return _copied(own), _copied(controller)
+
+    def recall(self, memory: ArmMemory) -> None:
+        """Go on from a ``memory`` of this task, which is used up."""
+        vars(self).update(memory[0])
+        vars(self._controller).update(memory[1])
 
     def step(self, action: np.ndarray) -> None:
         """One control step of ``OSC_POSE``: three values of translation, three of rotation, and the gripper's."""
@@ -54,7 +69,7 @@ class Arm:
             if index == PHYSICS_STEPS - 2:
                 self.seen_qpos[:] = self._qpos
             elif index == PHYSICS_STEPS - 1:
-                self.seen_fingers[:] = self._fingers
+                self.seen_fingers[:], self.posed_qpos[:] = self._fingers, self._qpos
             mujoco.mj_step2(self._model, self._data)
 
     def hold_here(self) -> None:
@@ -95,6 +110,11 @@ class Arm:
         grips = changes.cumsum(axis=0).clip(-1.0, 1.0)
         self._grip, (middle, reach) = grips[-1], self._finger_range
         return middle + reach * grips
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    # The layout is kept, as the last bits of a product depend on it.
+    return {name: value.copy("K") if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
 def _span(indices: list[int]) -> slice:

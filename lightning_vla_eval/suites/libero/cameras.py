@@ -7,7 +7,8 @@ import mujoco
 import numpy as np
 
 from lightning_vla_eval.suites.gl import Display, environment
-from lightning_vla_eval.suites.libero.redraw import Redrawer
+from lightning_vla_eval.suites.libero.compiling import discard, trim_heap
+from lightning_vla_eval.suites.libero.redraw import LastFrame, Redrawer
 
 _HIDDEN_GROUP = 5
 _NONE = np.empty(0, dtype=int)
@@ -16,7 +17,8 @@ _NONE = np.empty(0, dtype=int)
 class Cameras:
     """Renders one model's cameras in a GL context of its own.
 
-    Close it: left to the garbage collector, it may free another context's textures.
+    It takes the model's textures, so a model can have only one. Close it: left to the garbage collector, it
+    may free another context's textures.
     """
 
     def __init__(self, model: mujoco.MjModel, size: int, display: Display) -> None:
@@ -31,6 +33,8 @@ class Cameras:
             self._gl = import_module(f"mujoco.{display.backend}").GLContext(size, size)
             self._gl.make_current()
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_150)
+        discard(model.tex_data)  # GL has its own copy
+        trim_heap()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._scene, self._options = mujoco.MjvScene(model, maxgeom=1000), mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # the collision shapes
@@ -40,19 +44,19 @@ class Cameras:
         self._redraws = display.is_software and not model.light_castshadow.any()
         self._redrawers: dict[str, Redrawer] = {}
 
-    def invalidate(self) -> None:
-        """Drop the cached frames. Call it when the model's colours or lights have changed."""
-        for redrawer in self._redrawers.values():
-            redrawer.invalidate()
+    def render(self, data: mujoco.MjData, camera: str, last: dict[str, LastFrame]) -> np.ndarray:
+        """A ``(size, size, 3)`` uint8 frame, bottom row first. The next call may overwrite it.
 
-    def render(self, data: mujoco.MjData, camera: str) -> np.ndarray:
-        """A ``(size, size, 3)`` uint8 frame, bottom row first. The next call may overwrite it."""
+        ``last`` is an episode's cache by camera, and starts empty. Colours and lights must not change while it is used.
+        """
         if not self._redraws:
             return self.draw(data, camera)
         if camera not in self._redrawers:
             number, size = self._model.camera(camera).id, self._viewport.width
             self._redrawers[camera] = Redrawer(self._model, self._options.geomgroup, number, size)
-        return self._redrawers[camera].render(data, partial(self.draw, data, camera))
+        if camera not in last:
+            last[camera] = self._redrawers[camera].blank()
+        return self._redrawers[camera].render(data, partial(self.draw, data, camera), last[camera])
 
     def draw(self, data: mujoco.MjData, camera: str, left_out: np.ndarray = _NONE, reflect: bool = True) -> np.ndarray:
         """Render a whole frame without the cache, leaving out the geoms in ``left_out``."""

@@ -82,7 +82,7 @@ def _nudge(world: World, addresses: np.ndarray, draw: Callable[[], np.ndarray]) 
             world.arm.seen_qpos[addresses] += change
             return True
     qpos[addresses] = before
-    mujoco.mj_forward(world.model, world.data)
+    world.forward()
     return False
 
 
@@ -93,7 +93,7 @@ def _invariants(world: World) -> tuple[object, ...]:
     nearer to each other object: "the bowl next to the plate" must stay the same bowl.
     """
     model, data = world.model, world.data
-    mujoco.mj_forward(model, data)
+    world.forward()
     bodies = model.body_rootid[model.geom_bodyid[data.contact.geom]]
     # With the depth, as two that already touch could otherwise be pushed into each other.
     depths = (-data.contact.dist / _OVERLAP).astype(int).clip(0).tolist()

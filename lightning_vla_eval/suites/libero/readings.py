@@ -47,18 +47,17 @@ class Progress:
     """
 
     def __init__(self, world: World) -> None:
-        self._world = world
-        self._at_start = self._distances()
+        self._at_start = self._distances(world)
 
-    def now(self) -> float:
+    def now(self, world: World) -> float:
         """The progress at the present step, or 0 after the physics blew up."""
-        if self._world.is_unstable():
+        if world.is_unstable():
             return 0.0
-        covered = ((self._at_start - self._distances()) / (self._at_start + 1e-6)).clip(0, 1)
-        return float(np.where(self._world.goals_met(), 1.0, covered @ (0.3, 0.6)).mean())
+        covered = ((self._at_start - self._distances(world)) / (self._at_start + 1e-6)).clip(0, 1)
+        return float(np.where(world.goals_met(), 1.0, covered @ (0.3, 0.6)).mean())
 
-    def _distances(self) -> np.ndarray:
-        world = self._world
+    @staticmethod
+    def _distances(world: World) -> np.ndarray:
         hand = world.data.site_xpos[world.arm.site]
         ends = np.array([(hand, world.position(goal[1]), world.position(goal[-1])) for goal in world.goals])
         return np.linalg.norm(np.diff(ends, axis=1), axis=2)

@@ -17,8 +17,8 @@ from lightning_vla_eval.suites.libero.memory import free_bytes
 from lightning_vla_eval.suites.libero.protocols import ORIENTATIONS, PRESETS, SUITES
 from lightning_vla_eval.suites.libero.tasks import INIT_STATES, TASKS_PER_SUITE, LiberoTask, suite_tasks
 
-# A worker's peak with software GL, and what each further task that it keeps loaded adds.
-WORKER_BYTES, TASK_BYTES = 3.0e9, 1.0e9
+#: A worker's peak with one task loaded, and what each further task adds: with software GL, and without cameras.
+_BYTES_WITH_CAMERAS, _BYTES_WITHOUT = (2.0e9, 0.8e9), (0.5e9, 0.02e9)
 #: The share of the free memory that workers may take: the training run has yet to reach its own peak.
 _MEMORY_SHARE = 0.6
 _LARGEST_IMAGE = 2048
@@ -42,7 +42,8 @@ class Libero(Suite):
         orientation: ``"rotated"`` (by 180 degrees, as in the datasets of openpi, OpenVLA and LeRobot), ``"raw"`` (as
             in LIBERO's HDF5 files) or ``"upright"``; by default the preset's.
         cameras: the ones to render. Leaving out one that the policy ignores saves time.
-        loaded_tasks: how many tasks a worker keeps loaded. Loading one takes seconds, and keeping it about 1 GB.
+        loaded_tasks: how many tasks a worker keeps loaded, and so may play at a time. With cameras it is 1 by
+            default, as each takes up to 0.8 GB. Without, it is all of them.
         true_state: also give ``observation.environment_state``, for the demonstrator or an oracle.
 
     Example:
@@ -51,8 +52,6 @@ class Libero(Suite):
         ['libero_object_0', 'libero_object_1']
     """
 
-    envs_per_worker = 1
-    default_max_batch = 8  # double buffering: half of the 16 workers that a machine gets at most
     default_timeout = 300.0
     tasks: Sequence[LiberoTask]
 
@@ -65,7 +64,7 @@ class Libero(Suite):
         preset: str = "openpi",
         orientation: str | None = None,
         cameras: Sequence[str] = tuple(CAMERAS),
-        loaded_tasks: int = 1,
+        loaded_tasks: int | None = None,
         true_state: bool = False,
     ) -> None:
         names = SUITES if suites == "all" else _chosen("suite", suites, SUITES)
@@ -80,7 +79,8 @@ class Libero(Suite):
             raise InputError(f"image_size must be at most {_LARGEST_IMAGE} pixels, got {size}.")
         orientation = settings.orientation if orientation is None else orientation
         check_choice("orientation", orientation, ORIENTATIONS)
-        check_count("loaded_tasks", loaded_tasks)
+        if loaded_tasks is not None:
+            check_count("loaded_tasks", loaded_tasks)
         self.cameras = _chosen("camera", cameras, tuple(CAMERAS))
         check_installation()
 
@@ -90,7 +90,12 @@ class Libero(Suite):
         limits = {name: settings.max_steps[name] for name in names}
         self.settings = replace(settings, max_steps=limits, image_size=int(size), orientation=orientation)
         self.default_episodes, self.default_execute = settings.episodes, settings.execute
-        self.preset, self.loaded_tasks, self.true_state = preset, loaded_tasks, true_state
+        self.preset, self.true_state = preset, true_state
+        self.loaded_tasks = loaded_tasks or (1 if self.cameras else len(self.tasks))
+
+    def tasks_per_worker(self) -> int | None:
+        is_light = not self.cameras and self.loaded_tasks >= len(self.tasks)
+        return None if is_light or len(self.tasks) == 1 else self.loaded_tasks
 
     def make_env(self) -> Environment:
         # Imported here, so that only the processes that simulate load MuJoCo.
@@ -104,7 +109,8 @@ class Libero(Suite):
     def default_workers(self, cores: int) -> int:
         # The ranks on a machine share its memory as they share its cores.
         budget = _MEMORY_SHARE * free_bytes() * min(1.0, cores / cpu_count())
-        each = WORKER_BYTES + TASK_BYTES * (min(self.loaded_tasks, len(self.tasks)) - 1)
+        first, further = _BYTES_WITH_CAMERAS if self.cameras else _BYTES_WITHOUT
+        each = first + further * (min(self.loaded_tasks, len(self.tasks)) - 1)
         return max(1, min(super().default_workers(cores), int(budget / each)))
 
     def worker_environment(self, worker: int) -> dict[str, str]:
