@@ -79,6 +79,10 @@ def test_batches_are_full_and_each_task_is_loaded_once(workers):
     assert sum(map(len, pool.tasks.values())) == 8
 
 
+def test_every_worker_holds_equally_many_episodes():
+    assert set(batch_sizes(PaperPool(3, 1, lambda job: 5), jobs_of(3, 8), 14)) == {6}
+
+
 def test_a_small_task_is_split_between_the_batches():
     assert set(batch_sizes(PaperPool(1, 1, lambda job: 5), jobs_of(3, 6), 16)) == {3}
 

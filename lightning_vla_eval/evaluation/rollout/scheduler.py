@@ -96,7 +96,10 @@ class Scheduler:
             self.pool.require_a_start(fault)
 
     def _play_once(self, jobs: Sequence[Job], simulators: int, max_chunks: int | None) -> Iterator[Finished]:
-        pool, count = self.pool, min(simulators, len(jobs))
+        pool = self.pool
+        if pool.tasks_per_worker and simulators > pool.size:
+            simulators -= simulators % pool.size  # or every turn would wait for the workers that hold one more
+        count = min(simulators, len(jobs))
         slots = [
             _Slot(n % pool.size, n // pool.size, 2 * n // count, jobs[n * len(jobs) // count].scene.task)
             for n in range(count)
