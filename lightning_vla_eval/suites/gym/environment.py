@@ -127,7 +127,7 @@ class GymEnvironment(Environment):
             raise InputError(f"render= needs an env made with render_mode='rgb_array', got {env.render_mode!r}.")
         self._space = env.action_space
         self.action_low, self.action_high = self._space.low.ravel(), self._space.high.ravel()
-        self.control_rate = float(env.metadata.get("render_fps") or Environment.control_rate)
+        self.control_rate = _control_rate(env)
         self._max_steps = _step_limit(env, self._suite.max_steps)
 
     def _instruction(self, observation: Any, info: dict[str, Any]) -> str:
@@ -256,3 +256,11 @@ def _step_limit(env: gymnasium.Env, wanted: int | None) -> int:
             "Raise that limit, as in gymnasium.make(..., max_episode_steps=...)."
         )
     return int(wanted or min(limits))
+
+
+def _control_rate(env: gymnasium.Env[Any, Any]) -> float:
+    """The env's control steps in a second. ``render_fps`` comes last, as it may only say how fast a video plays."""
+    inner = env.unwrapped
+    seconds = getattr(inner, "dt", None)
+    rates = (getattr(inner, "control_hz", None), getattr(inner, "control_freq", None), seconds and 1 / seconds)
+    return float(next(filter(None, (*rates, env.metadata.get("render_fps"))), Environment.control_rate))
