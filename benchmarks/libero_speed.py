@@ -49,7 +49,9 @@ def time_stock(suite: Libero, actions: np.ndarray, episodes: int, skip_renders: 
 def time_suite(suite: Libero, actions: np.ndarray, episodes: int) -> tuple[float, int]:
     def replay() -> SamplerPolicy:
         chunks = iter(torch.from_numpy(actions).reshape(-1, 1, CHUNK, 7).repeat(episodes, 1, 1, 1))
-        return SamplerPolicy(lambda observation: next(chunks))
+        policy = SamplerPolicy(lambda observation: next(chunks))
+        policy.repeats = False  # asking it again would use up a chunk
+        return policy
 
     suite.envs_per_worker = 1  # the replay needs the episodes one after another
     with RolloutRunner(Rollouts(suite, episodes=episodes, conditions=[], execute=CHUNK, workers=1)) as runner:

@@ -1,7 +1,6 @@
 """Finds a policy whose answer depends on earlier calls. In a batch of episodes, it would mix up their actions."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 

@@ -3,7 +3,6 @@
 import math
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from lightning_vla_eval.evaluation.rollout.cost import Cost, TimedAct
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode, Scheduler, share
 from lightning_vla_eval.evaluation.rollout.settings import Rollouts
 from lightning_vla_eval.evaluation.rollout.trials import ActionLog, Trials
-from lightning_vla_eval.policy.protocol import Policy, networks_of
+from lightning_vla_eval.policy.protocol import Policy
 from lightning_vla_eval.records.types import REFERENCE, Episode, as_stored
 from lightning_vla_eval.sim.pool import WorkerPool
 from lightning_vla_eval.sim.simulator import ActionSpace, Done, Job, Replay, Sources, Video

@@ -261,6 +261,6 @@ def _step_limit(env: gymnasium.Env, wanted: int | None) -> int:
 def _control_rate(env: gymnasium.Env[Any, Any]) -> float:
     """The env's control steps in a second. ``render_fps`` comes last, as it may only say how fast a video plays."""
     inner = env.unwrapped
-    seconds = getattr(inner, "dt", None)
-    rates = (getattr(inner, "control_hz", None), getattr(inner, "control_freq", None), seconds and 1 / seconds)
-    return float(next(filter(None, (*rates, env.metadata.get("render_fps"))), Environment.control_rate))
+    hertz, frequency, seconds = (getattr(inner, name, None) for name in ("control_hz", "control_freq", "dt"))
+    rates = (hertz, frequency, isinstance(seconds, float) and seconds and 1 / seconds, env.metadata.get("render_fps"))
+    return float(next(filter(None, rates), Environment.control_rate))
