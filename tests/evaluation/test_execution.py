@@ -118,10 +118,19 @@ def counting():
 
 
 @pytest.mark.parametrize("make", [Queued, lambda: Queued(False), lambda: Queued(False, ramp=0), counting])
-@pytest.mark.parametrize("options", [{"max_batch": 1}, {"max_batch": 3}, {"episodes": 4, "conditions": ["slow"]}])
+@pytest.mark.parametrize("options", [{"max_batch": 1}, {"max_batch": 3}])
 def test_a_policy_with_state_is_refused_with_the_way_to_wrap_it(make, options):
     with pytest.raises(ValueError, match=r"depends on its earlier calls.*PerEpisode\(make\)"):
         run_rollouts(make(), slider(**options))
+
+
+def test_a_short_evaluation_in_one_batch_refuses_state_unless_it_changed_no_action():
+    options = {"episodes": 4, "conditions": ["slow"]}
+    for policy in (Queued(), Queued(False), counting()):
+        with pytest.raises(ValueError, match="depends on its earlier calls"):
+            run_rollouts(policy, slider(**options))
+    alone = PerEpisode(lambda: Queued(False, ramp=0))
+    assert run_rollouts(Queued(False, ramp=0), slider(**options)) == run_rollouts(alone, slider(**options))
 
 
 def test_a_copy_takes_a_hidden_state_that_training_left():

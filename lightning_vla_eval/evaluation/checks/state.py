@@ -8,6 +8,8 @@ from lightning_vla_eval._arguments import InputError
 
 #: The calls before which the question is repeated. They fall on different places in a queue of any usual length.
 _ASKED_BEFORE = (0, 1, 2, 5, 12, 37)
+#: Stands for the time after the last call, when it is asked once more.
+AT_END = -1
 _PLAIN = (
     "The policy's answer to an observation depends on its earlier calls, as with an action queue, a recurrent state or "
     "LeRobot's select_action. Episodes share its calls, so each would get the others' actions. Give each episode a "
@@ -30,7 +32,7 @@ class StateCheck:
 
     def __init__(self, start: Callable[[], Callable[[], np.ndarray]], is_per_episode: bool) -> None:
         # All are started now, since starting one may clear the state that they share.
-        first, self._asks = start(), {call: start() for call in _ASKED_BEFORE}
+        first, self._asks = start(), {call: start() for call in (*_ASKED_BEFORE, AT_END)}
         self._answer, self._message = _flat(first()), _SHARED if is_per_episode else _PLAIN
 
     def before_call(self, call: int, latest: np.ndarray | None) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from lightning_vla_eval._arguments import InputError
 from lightning_vla_eval._rng import derive_seed
-from lightning_vla_eval.evaluation.checks.state import StateCheck
+from lightning_vla_eval.evaluation.checks.state import AT_END, StateCheck
 from lightning_vla_eval.evaluation.held_out.loaders import seeded
 from lightning_vla_eval.evaluation.inference import InferenceContext, seed_rng
 from lightning_vla_eval.evaluation.rollout.scheduler import RunningEpisode
@@ -113,6 +113,11 @@ class Actor:
             seed_rng(seed, self._context.device)
             self._policies[episode] = policy.start()
         return self.infer([episode.observed], noise, seed, self._policies[episode])
+
+    def finish(self) -> None:
+        """Check once more for state, which may show only after many calls."""
+        if self._check:
+            self._check.before_call(AT_END, self._latest)
 
     def _start_asking(self, rows: list[Observed], infer: Infer) -> Callable[[], np.ndarray]:
         """For the check for state: a function that gives these observations to the policy, or to a new one."""

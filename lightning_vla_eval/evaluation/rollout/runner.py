@@ -289,6 +289,7 @@ class RolloutRunner:
             actor = Actor(policy, self.rollouts, context, inspect, _code_of(policy) not in self._stateless)
             with context.in_lockstep(actor.infer, self._ranks) as infer:
                 yield Scheduler(self._pool, act, actor.history, self._simulators), actor
+                actor.finish()
 
     def _record(self, running: RunningEpisode, end: Done | SimulatorError) -> Episode:
         (scene, condition), start = (running.job.scene, running.job.condition), running.observed.start
