@@ -48,7 +48,9 @@ def test_envs_that_come_and_go_in_one_worker_draw_what_each_draws_alone(draws, i
         red = GymCondition("red", "object", kwargs={"tiles": ".6 0 0"})
         suite = GymSuite(make_env, [red], render=None if in_observation else "image", envs_per_worker=envs_per_worker)
         seen = []
-        assert {episode.outcome for episode in play(suite, pull(seen=seen), workers=1)} == {"success"}
+        policy = pull(seen=seen)
+        policy.repeats = False  # the check for state would show it some frames twice
+        assert {episode.outcome for episode in play(suite, policy, workers=1)} == {"success"}
         return sorted(image.numpy().tobytes() for batch in seen for image in batch["observation.images.image"])
 
     alone = frames(1)
